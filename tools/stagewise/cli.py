@@ -1,0 +1,59 @@
+"""The `stagewise` command. Importing it needs only the standard library."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from stagewise import __version__, apply_command, edit_command, export_command
+from stagewise.errors import StagewiseError
+
+_COMMANDS = {"apply": apply_command, "edit": edit_command, "export": export_command}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stagewise",
+        description="Patches vLLM so that KV cache moves between parallel layouts.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.SUMMARY,
+            description=f"{module.SUMMARY[0].upper()}{module.SUMMARY[1:]}.",
+            epilog=module.EPILOG,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.add_argument(
+            "--json", action="store_true", help="print the result as one JSON object"
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    args = _parser().parse_args(argv)
+    try:
+        status, document, text = _COMMANDS[args.command].run(args)
+    except StagewiseError as error:
+        return _fail(error.code, str(error), args.json)
+    except OSError as error:
+        message = f"{error}. Check that path and its permissions."
+        return _fail("os-error", message, args.json)
+    except KeyboardInterrupt:
+        return _fail("interrupted", "interrupted. Run the command again.", args.json)
+    print(json.dumps({"ok": status == 0, **document}, indent=2) if args.json else text)
+    return int(status)
+
+
+def _fail(code: str, message: str, as_json: bool) -> int:
+    if as_json:
+        error = {"code": code, "message": message}
+        print(json.dumps({"ok": False, "error": error}, indent=2))
+    else:
+        print(f"stagewise: error: {message}", file=sys.stderr)
+    return 1
