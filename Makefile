@@ -1,0 +1,68 @@
+# Every target installs what it needs: tools into .venv, the rest into the testbed's
+# cache. docs/testing.md describes them.
+
+PYTHON ?= python3
+WORK ?= work
+
+BIN := .venv/bin
+TOOLS := .venv/.ready
+export PYTHONPATH := tools
+TESTBED := $(BIN)/python -m tests.testbed
+MARKS := not slow
+
+.NOTPARALLEL:
+.PHONY: help demo quick test test-full lint format test-tools test-connector \
+	test-engines testbed edit export lock
+
+help: ## list the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
+
+$(TOOLS): requirements/dev.txt
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { \
+		echo "$(PYTHON) or its venv module is missing. On Debian or Ubuntu, run:" \
+			"apt-get install python3 python3-venv" >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install --quiet --no-deps --requirement $<
+	@touch $@
+
+demo: $(TOOLS) ## serve a model with PP2 prefill and PP2 decode, on the CPU
+	@$(TESTBED) demo
+
+quick: lint ## the checks for an edit loop
+	$(BIN)/pytest -q tests/applier tests/overlay
+	$(TESTBED) run pytest -q -m 'not slow and not matrix' tests/connector
+
+test: lint test-tools test-connector test-engines ## what CI runs
+
+test-full: MARKS :=
+test-full: test ## the same, with the slow matrices
+
+lint: $(TOOLS) ## ruff and mypy
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: $(TOOLS) ## let ruff fix what it can
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+test-tools: $(TOOLS) ## the applier and the patch files
+	$(BIN)/pytest -q -m '$(MARKS)' tests/applier tests/overlay tests/series
+
+test-connector: $(TOOLS) ## the connector over real NIXL, with no model
+	$(TESTBED) run pytest -q -m '$(MARKS)' tests/connector
+
+test-engines: $(TOOLS) ## full engines against transformers
+	$(TESTBED) run pytest -v -m '$(MARKS)' tests/engines
+
+testbed: $(TOOLS) ## run CMD='...' against the patched vLLM
+	$(TESTBED) run $(CMD)
+
+edit: $(TOOLS) ## lay the series out as git commits in work/
+	$(BIN)/python -m stagewise edit "$$($(TESTBED) source)" '$(WORK)'
+
+export: $(TOOLS) ## write those commits back to patches/ and overlay/
+	$(BIN)/python -m stagewise export '$(WORK)'
+
+lock: $(TOOLS) ## compile requirements/*.in
+	$(TESTBED) lock

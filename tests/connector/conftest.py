@@ -1,0 +1,47 @@
+import contextlib
+import logging
+import random
+
+import pytest
+
+from tests.testbed.sim.engine import SimEngine
+from tests.testbed.sim.model import Model
+from tests.testbed.sim.pair import Pair
+
+DENSE = Model("F" * 8)
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    random.seed(request.node.nodeid)
+
+
+@pytest.fixture
+def start():
+    """Starts simulated engines, and stops them after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def start(layout, model=DENSE, **options):
+            return stack.enter_context(SimEngine(model, layout, **options))
+
+        yield start
+
+
+@pytest.fixture
+def pair(start):
+    """Starts two engines. `p` and `d` hold the options of one side only."""
+
+    def pair(prefill, decode, p=None, d=None, **both):
+        producer = start(prefill, **both | (p or {}))
+        return Pair(producer, start(decode, **both | (d or {})))
+
+    return pair
+
+
+@pytest.fixture
+def vllm_log(caplog):
+    """VLLM's logger does not propagate to pytest's."""
+    logger = logging.getLogger("vllm")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)

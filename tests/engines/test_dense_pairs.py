@@ -1,0 +1,59 @@
+"""Full engines of a dense model, in every ordered pair of layouts."""
+
+import functools
+import itertools
+
+import pytest
+import requests
+
+from tests.testbed import pairs, trees
+
+LAYOUTS = ["1x1", "2x1", "1x2", "2x2", "1x3", "1x4"]
+# `make test` starts only these engines, and pairs them every way.
+QUICK = {"1x1", "2x2", "1x4"}
+
+
+@pytest.fixture(scope="module")
+def engine(launch_shared):
+    launched = functools.cache(launch_shared)
+
+    def engine(*layouts):
+        starting = [launched(layout) for layout in layouts]
+        return [each.wait() for each in starting]
+
+    return engine
+
+
+def pair_case(prefill, decode):
+    quick = prefill != decode and {prefill, decode} <= QUICK
+    return pytest.param(prefill, decode, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode"), [pair_case(*p) for p in itertools.product(LAYOUTS, LAYOUTS)]
+)
+def test_pair(engine, launch, prefill, decode):
+    if prefill == decode:
+        twin = launch(decode)
+        pairs.assert_pair_works(*engine(prefill), twin.wait())
+    else:
+        pairs.assert_pair_works(*engine(prefill, decode))
+
+
+def test_four_stages_without_a_transfer(launch):
+    alone = launch("1x4", role=None).wait()
+    pairs.assert_answers(alone.complete, alone.model.cases)
+
+
+def test_engine_logs_the_digest_once(engine):
+    (single,) = engine("1x1")
+    assert single.log.count("stagewise patch set: ") == 1
+    assert f"stagewise patch set: {trees.series().digest}\n" in single.log
+    assert requests.get(f"{single.url}/version").json() == {"version": "0.35.0"}
+
+
+def test_the_decoy_exposes_a_consumer_that_recomputes(engine):
+    (single,) = engine("1x1")
+    case = single.model.cases[-2]
+    assert pairs.is_right(single.complete(case.prompt), case)
+    assert not pairs.is_right(single.complete(pairs.decoy_for(case.prompt)), case)

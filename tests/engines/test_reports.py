@@ -1,0 +1,67 @@
+"""The commands of the public bug reports."""
+
+import re
+
+import pytest
+import requests
+
+from tests.testbed import pairs, provision
+from tests.testbed.engines import StartError
+from tests.testbed.ray_cluster import ray_cluster
+
+RAY = ["--distributed-executor-backend", "ray"]
+
+
+def test_pp_on_both_sides_under_ray(launch, tmp_path):
+    """vllm#22430: TP2 x PP2 twice on one host, side-channel ports 10 apart."""
+    with ray_cluster(8, tmp_path) as cluster:
+        producer, consumer = (
+            launch("2x2", args=RAY, env=cluster | {"VLLM_NIXL_SIDE_CHANNEL_PORT": port})
+            for port in ("5559", "5569")
+        )
+        pairs.assert_pair_works(producer.wait(), consumer.wait())
+        assert "RayWorkerProc" in consumer.log
+
+
+@pytest.mark.slow
+def test_stock_refuses_pp_on_both_sides_under_ray(launch, tmp_path):
+    stock = provision.stock_tree()
+    with (
+        ray_cluster(4, tmp_path, stock) as cluster,
+        pytest.raises(StartError, match="pipeline_parallel_size > 1 only for kv_prod"),
+    ):
+        launch("2x2", args=RAY, env=cluster, tree=stock).wait()
+
+
+def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
+    """vllm#19338."""
+
+    def engine(layout, role, memory):
+        worker = "stagewise_testbed.workers.UnequalMemoryWorker"
+        args = [f"--worker-cls={worker}", f"--kv-cache-memory-bytes={memory}"]
+        return launch(layout, role=role, args=args)
+
+    producer = engine("2x1", "kv_producer", "32M")
+    consumer = engine("2x2", "kv_consumer", "8M")
+    for each in (producer.wait(), consumer.wait()):
+        found = re.findall(r"Testbed memory: (\d+)", each.log)
+        assert len(set(found)) == each.layout.tp * each.layout.pp
+    assert producer.num_blocks > 1.5 * consumer.num_blocks
+    pairs.assert_pair_works(producer, consumer)
+
+    # Go on until the producer offers a block that the consumer's pool has no id for.
+    case = producer.model.cases[-1]
+    for _ in range(producer.num_blocks):
+        params = pairs.prefill(producer, case.prompt)
+        (block_ids,) = params["remote_block_ids"]
+        if max(block_ids) >= consumer.num_blocks:
+            break
+        consumer.complete(case.prompt, params)
+    assert max(block_ids) >= consumer.num_blocks
+
+    outside = params | {"remote_block_ids": [[*block_ids[1:], producer.num_blocks]]}
+    with pytest.raises(requests.HTTPError, match="500"):
+        consumer.complete(case.prompt, outside)
+    assert f"outside its pool of {producer.num_blocks} blocks" in consumer.log
+    assert pairs.is_right(consumer.complete(pairs.decoy_for(case.prompt), params), case)
+    pairs.assert_released(producer)

@@ -1,0 +1,68 @@
+"""The real series, on the real source and the real wheel."""
+
+import ast
+import filecmp
+import json
+import subprocess
+import sys
+
+import pytest
+
+from stagewise import workbench
+from tests.testbed import provision, trees
+from tests.testbed.cache import CHECKOUT
+
+PATCHES = trees.series().patches
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("series") / "work"
+    workbench.lay_out(CHECKOUT, provision.source(), folder, None)
+    return folder
+
+
+def test_patches_and_overlay_are_what_export_writes(work):
+    assert workbench.export(CHECKOUT, work, check=True) == [], "run `make edit export`"
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_header(patch):
+    assert patch.message.subject.startswith("[")
+    file, _, function = patch.message.fields["Test"].partition("::")
+    tests = ast.parse((CHECKOUT / file).read_text()).body
+    assert function.partition("[")[0] in [getattr(t, "name", None) for t in tests]
+
+
+def test_git_applies_the_patch_files_too(work, tmp_path):
+    tree = trees.link_tree(provision.source(), tmp_path / "source")
+    for patch in PATCHES:
+        file = CHECKOUT / "patches" / trees.series().version / f"{patch.name}.patch"
+        subprocess.run(["git", "apply", file], cwd=tree, check=True)
+    trees.link_tree(CHECKOUT / "overlay", tree)
+    for change in (change for patch in PATCHES for change in patch.diffs):
+        assert filecmp.cmp(tree / change.path, work / change.path, shallow=False)
+
+
+@pytest.mark.parametrize("origin", [provision.source, provision.stock_tree])
+def test_apply_and_revert(work, tmp_path, origin):
+    def run(*args):
+        command = [sys.executable, "-I", CHECKOUT / "tools/apply.py", tree, "--json"]
+        return json.loads(subprocess.check_output([*command, *args]))
+
+    def listing():
+        return {p.relative_to(tree) for p in tree.rglob("*") if "pyc" not in p.name}
+
+    tree = trees.link_tree(origin(), tmp_path / "tree")
+    before, files = listing(), run()["files"]
+    assert any(path.startswith("docs/") for path in files) == (
+        origin is provision.source
+    )
+    assert filecmp.cmpfiles(tree, work, files, shallow=False)[0] == files
+    assert {patch["state"] for patch in run("--status")["patches"]} == {"applied"}
+
+    assert sorted(run("--revert")["files"]) == sorted(files)
+    assert listing() == before
+    kept = [path for path in files if (origin() / path).exists()]
+    assert filecmp.cmpfiles(tree, origin(), kept, shallow=False)[0] == kept
+    assert not filecmp.cmpfiles(work, origin(), kept, shallow=False)[0]

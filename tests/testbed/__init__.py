@@ -1,0 +1,1 @@
+"""Runs the official vLLM wheel on a CPU, with real NIXL and Ray."""

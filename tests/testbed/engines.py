@@ -1,0 +1,178 @@
+"""Starts real `vllm serve` engines and talks to them."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import uuid
+
+import psutil
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.testbed import sandbox
+from tests.testbed.layout import Layout
+from tests.testbed.models import NEW_TOKENS
+
+START_SECONDS = 600
+REQUEST_SECONDS = 120
+
+# What fits many engines on a small CPU. Later arguments override these.
+_DEFAULT_ARGS = [
+    "--host=127.0.0.1",
+    "--dtype=float32",
+    "--enforce-eager",
+    "--skip-tokenizer-init",
+    "--block-size=32",
+    "--max-model-len=1024",
+    "--max-num-seqs=16",
+    "--max-num-batched-tokens=512",
+    "--kv-cache-memory-bytes=64M",
+    "--no-enable-prefix-caching",
+]
+_ports_given = set()
+
+
+class StartError(Exception):
+    """An engine did not start. The message ends with its log."""
+
+
+def free_port():
+    """A free port below the range from which the kernel hands them out."""
+    for port in range(20000 + os.getpid() % 100 * 100, 32000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            if port not in _ports_given:
+                probe.bind(("127.0.0.1", port))
+                _ports_given.add(port)
+                return port
+    raise OSError("no free port")
+
+
+def stop_process_tree(process):
+    """Kill a process that we started, and its descendants."""
+    if process.poll() is None:
+        root = psutil.Process(process.pid)
+        for member in [*root.children(recursive=True), root]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+def wait_until(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.05)
+
+
+class Engine:
+    """One `vllm serve`. It starts at once; `wait` blocks until it serves."""
+
+    def __init__(
+        self,
+        model,
+        layout,
+        logs,
+        *,
+        role="kv_both",
+        kv_config=None,
+        args=(),
+        env=None,
+        tree=None,
+    ):
+        self.model, self.name = model, layout
+        self.layout = Layout.parse(layout)
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.log_file = logs / f"engine-{port}.log"
+        command = [
+            *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model.path),
+            *(*_DEFAULT_ARGS, f"--port={port}"),
+            *("-tp", str(self.layout.tp), "-pp", str(self.layout.pp), *args),
+        ]
+        if role:
+            config = {"kv_connector": "NixlConnector", "kv_role": role}
+            command += ["--kv-transfer-config", json.dumps(config | (kv_config or {}))]
+        env = {
+            **(sandbox.environment(tree) if tree else os.environ),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            **self.layout.env,
+            **(env or {}),
+        }
+        with self.log_file.open("w") as log:
+            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        stop_process_tree(self.process)
+
+    @property
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    def is_healthy(self):
+        try:
+            return requests.get(f"{self.url}/health", timeout=10).ok
+        except requests.RequestException:
+            return False
+
+    def wait(self):
+        deadline = time.monotonic() + START_SECONDS
+        while not self.is_healthy():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                errors = dict.fromkeys(re.findall(r"\b\w+Error: .*", self.log))
+                summary = "\n".join([*errors, f"The log is {self.log_file}."])
+                raise StartError(f"{self.name} did not start:\n{summary}")
+            time.sleep(0.5)
+        return self
+
+    def complete(self, prompt, params=None, max_tokens=NEW_TOKENS, request_id=None):
+        """A greedy completion, with token ids and logprobs."""
+        body = {
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "kv_transfer_params": params,
+        }
+        reply = requests.post(
+            f"{self.url}/v1/completions",
+            json=body,
+            headers={"X-Request-Id": request_id or uuid.uuid4().hex},
+            timeout=REQUEST_SECONDS,
+        )
+        reply.raise_for_status()
+        return reply.json()
+
+    def samples(self, name):
+        text = requests.get(f"{self.url}/metrics", timeout=REQUEST_SECONDS).text
+        families = text_string_to_metric_families(text)
+        found = [s for f in families for s in f.samples if s.name == f"vllm:{name}"]
+        assert found, f"no metric named {name}"
+        return found
+
+    def metric(self, name, **labels):
+        matching = (s for s in self.samples(name) if labels.items() <= s.labels.items())
+        return sum(sample.value for sample in matching)
+
+    @property
+    def tokens_received(self):
+        """How many prompt tokens got their KV from another engine."""
+        name = "prompt_tokens_by_source_total"
+        return int(self.metric(name, source="external_kv_transfer"))
+
+    @property
+    def num_blocks(self):
+        return int(self.samples("cache_config_info")[0].labels["num_gpu_blocks"])

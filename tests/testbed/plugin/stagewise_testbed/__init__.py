@@ -1,0 +1,25 @@
+"""vLLM plugins that let the CUDA wheel serve on a CPU. They fix nothing in vLLM."""
+
+import functools
+import sys
+
+_POLL_MICROSECONDS = 10_000
+
+
+def platform():
+    return "stagewise_testbed.cpu.TestbedPlatform"
+
+
+@functools.cache
+def calm_nixl():
+    """Let NIXL's progress thread sleep between polls, not spin on a whole core."""
+    from vllm.distributed.nixl_utils import NixlWrapper
+
+    native = sys.modules[NixlWrapper.__module__].nixlBind
+    agent_class = native.nixlAgent
+
+    def create_agent(name, config):
+        config.pthrDelay = _POLL_MICROSECONDS
+        return agent_class(name, config)
+
+    native.nixlAgent = create_agent

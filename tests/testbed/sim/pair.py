@@ -1,0 +1,72 @@
+"""A simulated prefill engine and decode engine, with the test as their proxy."""
+
+import random
+import uuid
+
+from tests.testbed.sim import model as toy
+from tests.testbed.sim.engine import run_until
+
+NEW_TOKENS = 4
+
+
+def new_prompt(length, start=()):
+    """A prompt that shares only `start` with any other."""
+    rest = random.choices(range(1, toy.VOCABULARY), k=length - len(start))
+    return [*start, *rest]
+
+
+class Pair:
+    def __init__(self, producer, consumer):
+        self.producer, self.consumer = producer, consumer
+
+    def run_until(self, condition):
+        run_until(condition, self.producer, self.consumer)
+
+    def run_for(self, steps):
+        remaining = iter(range(steps))
+        self.run_until(lambda: next(remaining, None) is None)
+
+    def prefill(self, prompt):
+        """The finished prefill leg."""
+        params = {"do_remote_decode": True, "do_remote_prefill": False}
+        reply = self.producer.submit(prompt, params, 1, uuid.uuid4().hex)
+        self.run_until(lambda: reply.finish_reason)
+        return reply
+
+    def decode(self, prefilled, max_tokens=NEW_TOKENS, **changes):
+        """Queue the decode leg, with any changes to its parameters."""
+        name = prefilled.id.rpartition("-")[0]
+        params = prefilled.params | changes
+        return self.consumer.submit(prefilled.prompt, params, max_tokens, name)
+
+    def assert_transferred(self, reply, count=NEW_TOKENS):
+        """The decode leg gives the right tokens from KV that it did not compute."""
+        self.run_until(lambda: reply.finish_reason)
+        assert reply.tokens == toy.answer(reply.prompt, count)
+        assert self.consumer.executor.first_computed[reply.id] == len(reply.prompt) - 1
+
+    def assert_failed(self, reply):
+        self.run_until(lambda: reply.finish_reason)
+        assert (reply.finish_reason, reply.tokens) == ("error", [])
+
+    def assert_released(self, *prefilled):
+        """Both pools are whole again, and each prefill was freed exactly once."""
+        self.run_until(
+            lambda: not self.producer.used_blocks + self.consumer.used_blocks
+        )
+        assert [self.producer.sent[reply.id] for reply in prefilled] == [1] * len(
+            prefilled
+        )
+        # A notification too many reaches a worker that has forgotten the request.
+        for worker in self.producer.workers:
+            nixl = worker.connector.connector_worker
+            assert not nixl.get_transfer_results().finished_sending
+            assert not nixl.consumer_notification_counts_by_req
+            assert not any(nixl.xfer_stats.data["num_notifications_after_expiry"])
+        assert not self.producer.stats["num_notifications_after_expiry"]
+
+    def assert_serves(self, prompt):
+        """One request end to end."""
+        prefilled = self.prefill(prompt)
+        self.assert_transferred(self.decode(prefilled))
+        self.assert_released(prefilled)
