@@ -1,5 +1,7 @@
 """Each refusal is one clear line, a non-zero exit and an untouched tree."""
 
+import subprocess
+
 import pytest
 
 from tests.applier import samples
@@ -13,6 +15,15 @@ def test_no_vllm(release, tmp_path):
     release.refuse(tmp_path / "other", code="no-vllm", says="no vLLM at")
     release.refuse(tmp_path / "missing", code="no-vllm", says="no folder")
     release.refuse(tmp_path / "other/__init__.py", code="no-vllm", says="no vLLM at")
+    assert release.json("~nobody-by-this-name/vllm")["error"]["code"] == "no-vllm"
+
+
+def test_output_that_cannot_be_written(release, site):
+    with open("/dev/full", "w") as full:
+        command = release.command(site, "--status")
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    (line,) = result.stderr.splitlines()
+    assert "cannot print the result" in line
 
 
 @pytest.mark.parametrize("version", ["0.34.0", "../patches/0.35.0"])

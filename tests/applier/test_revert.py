@@ -91,6 +91,21 @@ def test_revert_leaves_a_newer_vllm_as_it_is(release, install, core):
     assert not (site / "vllm/new").exists()
 
 
+def test_a_checkout_that_was_reset_and_moved_on_reverts(release, checkout):
+    release.succeed(checkout)
+    later = samples.SOURCE | {"vllm/core.py": CORE.replace("core_9 = 9", "moved = 9")}
+    write(checkout, later)
+    release.succeed(checkout, "--revert")
+    assert read(checkout, later) == later
+    assert not (checkout / "vllm/new").exists()
+
+
+def test_no_digest_once_merged_changes_are_gone(release, checkout):
+    release.succeed(write(checkout, PATCHED))
+    write(checkout, samples.SOURCE)
+    assert release.json(checkout, "--status")["digest"] is None
+
+
 def test_revert_clears_up_after_an_uninstall(release, site):
     release.succeed(site)
     for path in [*samples.PACKAGE, "vllm/_version.py"]:

@@ -43,6 +43,18 @@ def test_bad_block_ids_fail_one_request(pair, vllm_log, decode):
     engines.assert_released(prefilled)
 
 
+@pytest.mark.parametrize("block_size", [32, 64])
+def test_a_short_list_is_not_paired_with_the_wrong_tokens(pair, vllm_log, block_size):
+    """Lists pair from their ends, which would hide it after a prefix hit."""
+    engines = pair("1x2", "1x2", d={"block_size": block_size})
+    prompt = new_prompt(128)
+    engines.assert_serves(prompt)
+    prefilled = engines.prefill(new_prompt(250, start=prompt))
+    (block_ids,) = prefilled.params["remote_block_ids"]
+    engines.assert_failed(engines.decode(prefilled, remote_block_ids=[block_ids[:-1]]))
+    assert "lists 7 blocks but 8 are needed" in vllm_log.text
+
+
 def test_bad_block_ids_are_recomputed_on_request(pair):
     engines = pair("1x2", "1x3", policy="recompute")
     prefilled = engines.prefill(new_prompt(90))

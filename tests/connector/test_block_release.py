@@ -49,6 +49,45 @@ def test_a_lagging_stage_holds_the_blocks(pair, prefill, decode, stage):
     engines.assert_released(prefilled)
 
 
+@pytest.mark.parametrize("caching", [True, False])
+def test_samples_of_one_prompt_read_it_once(pair, caching):
+    """With `n` above 1, each sample is a request with the same parameters."""
+    engines = warm_pair(pair, "1x1", "1x2", d={"enable_prefix_caching": caching})
+    prefilled = engines.prefill(new_prompt(100))
+    late = engines.consumer.stage(-1)
+    lag(late)
+    first, *others = (engines.decode(prefilled) for _ in range(3))
+    engines.run_for(200)
+    assert engines.producer.used_blocks == 4
+    lag(late, False)
+    engines.assert_transferred(first)
+    engines.assert_released(prefilled)
+    for reply in others:
+        engines.run_until(lambda: reply.finish_reason)  # noqa: B023
+        assert reply.tokens == first.tokens
+        computed_from = engines.consumer.executor.first_computed[reply.id]
+        assert computed_from == (3 * BLOCK_SIZE if caching else 0)
+
+
+def test_every_sample_that_offers_its_blocks_back_has_a_lease(pair):
+    extra = {"bidirectional_kv_xfer": True, "decoder_kv_blocks_ttl": 0}
+    engines = pair("1x1", "1x1", extra=extra)
+    prefilled = engines.prefill(new_prompt(100))
+    replies = [engines.decode(prefilled) for _ in range(2)]
+    engines.run_until(lambda: all(reply.finish_reason for reply in replies))
+    engines.assert_released(prefilled)
+
+
+def test_a_sample_outlives_the_one_that_would_have_read(pair):
+    engines = warm_pair(pair, "1x1", "1x2")
+    prefilled = engines.prefill(new_prompt(100))
+    first, second = engines.decode(prefilled), engines.decode(prefilled)
+    engines.consumer.abort(first)
+    engines.run_until(lambda: second.finish_reason)
+    assert second.tokens == answer(second.prompt, 4)
+    engines.assert_released(prefilled)
+
+
 @layouts
 def test_partial_prefix_hit(pair, prefill, decode):
     engines = pair(prefill, decode)

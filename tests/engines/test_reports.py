@@ -49,14 +49,13 @@ def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
     assert producer.num_blocks > 1.5 * consumer.num_blocks
     pairs.assert_pair_works(producer, consumer)
 
-    # Go on until the producer offers a block that the consumer's pool has no id for.
+    # Hold enough prompts for the producer to offer blocks that the consumer's own
+    # pool has no id for.
     case = producer.model.cases[-1]
-    for _ in range(producer.num_blocks):
-        params = pairs.prefill(producer, case.prompt)
-        (block_ids,) = params["remote_block_ids"]
-        if max(block_ids) >= consumer.num_blocks:
-            break
-        consumer.complete(case.prompt, params)
+    *earlier, params = (pairs.prefill(producer, case.prompt) for _ in range(4))
+    for each in earlier:
+        assert pairs.is_right(consumer.complete(case.prompt, each), case)
+    (block_ids,) = params["remote_block_ids"]
     assert max(block_ids) >= consumer.num_blocks
 
     outside = params | {"remote_block_ids": [[*block_ids[1:], producer.num_blocks]]}

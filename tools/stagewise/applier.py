@@ -70,6 +70,11 @@ def status(tree: Tree, series: Series) -> Outcome:
         unpatched = unpatch(tree, record)
         plan = plan_series(tree, series, unpatched)
     digest = _digest(record, unpatched)
+    # The record does not cover files that held a patch before we came.
+    if digest == series.digest and {ABSENT, CONFLICTING} & {
+        s.state for s in plan.states
+    }:
+        digest = None
     notes = _notes(record, unpatched)
     if digest not in (None, series.digest):
         notes.append(
@@ -144,7 +149,8 @@ def _refuse_entangled(tree: Tree, unpatched: Unpatched) -> None:
         raise StagewiseError(
             "edited",
             f"lines that stagewise wrote were edited in {files}. Nothing was "
-            "changed. Save your edit elsewhere, undo it, and run the command again.",
+            "changed. Save your edit elsewhere, then undo it or restore vLLM's own "
+            "file, and run the command again.",
         )
 
 

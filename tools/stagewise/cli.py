@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 
@@ -46,7 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("os-error", message, args.json)
     except KeyboardInterrupt:
         return _fail("interrupted", "interrupted. Run the command again.", args.json)
-    print(json.dumps({"ok": status == 0, **document}, indent=2) if args.json else text)
+    if args.json:
+        text = json.dumps({"ok": status == 0, **document}, indent=2)
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        return _fail("os-error", f"cannot print the result: {error}.", as_json=False)
     return int(status)
 
 

@@ -75,7 +75,16 @@ def _unpatch_edited(result: Unpatched, path: str, known: Sequence[Change]) -> No
             result.edited.append(path)
             return
     untouched = any(_offset(change, content) is not None for change in diffs)
-    (result.replaced if untouched else result.entangled).append(path)
+    # A checkout that has moved on fits neither way, but has none of our lines.
+    ours = {
+        line for old in known for line in _lines(old.patched) - _lines(old.original)
+    }
+    gone = bool(ours) and ours.isdisjoint(_lines(content))
+    (result.replaced if untouched or gone else result.entangled).append(path)
+
+
+def _lines(content: bytes | None) -> set[bytes]:
+    return {line.strip() for line in normalize(content or b"").split(b"\n")}
 
 
 def plan_series(tree: Tree, series: Series, unpatched: Unpatched) -> Plan:

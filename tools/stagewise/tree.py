@@ -4,6 +4,7 @@ import base64
 import csv
 import hashlib
 import importlib.util
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class Tree:
             cause = f"{sys.executable} has no vLLM"
             cure = "Run this with the Python that runs vLLM, or pass the path to vLLM"
         else:
-            given = Path(path).expanduser()
+            given = Path(os.path.expanduser(path))
             places = [str(given / "vllm")]
             if "vllm" in (given.name, given.resolve().name):
                 places.append(str(given))
