@@ -12,7 +12,7 @@ MARKS := not slow
 
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
-	test-engines testbed edit export lock
+	test-engines test-upstream test-packaging test-series testbed edit export lock
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -32,7 +32,7 @@ quick: lint ## the checks for an edit loop
 	$(BIN)/pytest -q tests/applier tests/overlay
 	$(TESTBED) run pytest -q -m 'not slow and not matrix' tests/connector
 
-test: lint test-tools test-connector test-engines ## what CI runs
+test: lint test-tools test-connector test-upstream test-packaging test-engines test-series ## what CI runs
 
 test-full: MARKS :=
 test-full: test ## the same, with the slow matrices
@@ -46,14 +46,23 @@ format: $(TOOLS) ## let ruff fix what it can
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-test-tools: $(TOOLS) ## the applier and the patch files
-	$(BIN)/pytest -q -m '$(MARKS)' tests/applier tests/overlay tests/series
+test-tools: $(TOOLS) ## the applier, and the overlay's pure modules
+	$(BIN)/pytest -q -m '$(MARKS)' tests/applier tests/overlay
 
 test-connector: $(TOOLS) ## the connector over real NIXL, with no model
 	$(TESTBED) run pytest -q -m '$(MARKS)' tests/connector
 
 test-engines: $(TOOLS) ## full engines against transformers
 	$(TESTBED) run pytest -v -m '$(MARKS)' tests/engines
+
+test-upstream: $(TOOLS) ## vLLM's own tests
+	$(BIN)/pytest -q -m '$(MARKS)' tests/upstream
+
+test-packaging: $(TOOLS) ## the package and the image
+	$(BIN)/pytest -q -m '$(MARKS)' tests/packaging
+
+test-series: $(TOOLS) ## the patch files, and that each patch is needed
+	$(BIN)/pytest -q -m '$(MARKS)' tests/series
 
 testbed: $(TOOLS) ## run CMD='...' against the patched vLLM
 	$(TESTBED) run $(CMD)

@@ -3,6 +3,7 @@
 import ast
 import filecmp
 import json
+import re
 import subprocess
 import sys
 
@@ -66,3 +67,17 @@ def test_apply_and_revert(work, tmp_path, origin):
     kept = [path for path in files if (origin() / path).exists()]
     assert filecmp.cmpfiles(tree, origin(), kept, shallow=False)[0] == kept
     assert not filecmp.cmpfiles(work, origin(), kept, shallow=False)[0]
+
+
+def test_the_readme_lists_every_patch_and_every_report():
+    section = (CHECKOUT / "README.md").read_text().split("## What is patched")[1]
+    areas, reports = section.partition("\n## ")[0].strip().split("\n\n")
+
+    def names(text):
+        return sorted(re.findall(r"`([a-z0-9-]+)`", text))
+
+    assert names(areas) == sorted(patch.name for patch in PATCHES)
+    for row in reports.splitlines()[2:]:
+        url = re.search(r"\((https://\S+)\)", row)[1]
+        fixes = [patch.name for patch in PATCHES if url in patch.message.items("Bug")]
+        assert names(row) == sorted(fixes), url

@@ -1,12 +1,10 @@
 """Runs a command where vLLM works on a CPU and can reach nothing but loopback."""
 
-import fcntl
 import os
 import shutil
-import socket
-import struct
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.testbed import provision
 from tests.testbed.cache import CACHE, CHECKOUT, progress
@@ -14,6 +12,7 @@ from tests.testbed.cache import CACHE, CHECKOUT, progress
 # Holds the path of the vLLM tree under test, inside the sandbox only.
 TREE_VARIABLE = "STAGEWISE_TESTBED_TREE"
 
+_INIT = Path(__file__).with_name("namespace_init.py")
 _SETTINGS = {
     # Nothing reports home or downloads.
     "DO_NOT_TRACK": "1",
@@ -58,7 +57,7 @@ def environment(tree):
     }
 
 
-def run(command, tree):
+def run(command, tree, cwd=CHECKOUT, **options):
     """Run `command` against `tree` and return its exit status."""
     provision.source()
     env = environment(tree)
@@ -69,26 +68,7 @@ def run(command, tree):
     if shutil.which("unshare") and not subprocess.call(
         probe, stderr=subprocess.DEVNULL
     ):
-        command = [*unshare, sys.executable, "-m", __name__, *command]
+        command = [*unshare, sys.executable, "-I", _INIT, *command]
     else:
         progress("Cannot create a network namespace; using this machine's loopback.")
-    return subprocess.call(command, env=env, cwd=CHECKOUT)
-
-
-def _init(command):
-    """Be the namespace's first process: raise loopback, run, reap orphans."""
-    set_interface_flags, up = 0x8914, 0x1
-    with socket.socket() as sock:
-        fcntl.ioctl(sock, set_interface_flags, struct.pack("16sH22x", b"lo", up))
-    child = os.posix_spawnp(command[0], command, os.environ)
-    while True:
-        try:
-            pid, status = os.wait()
-        except KeyboardInterrupt:
-            continue  # The command has had the same signal.
-        if pid == child:
-            return os.waitstatus_to_exitcode(status)
-
-
-if __name__ == "__main__":
-    sys.exit(_init(sys.argv[1:]))
+    return subprocess.call(command, env=env, cwd=cwd, **options)

@@ -1,0 +1,133 @@
+"""The real Dockerfile, on a stand-in for the official image: Debian plus the wheel."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.packaging.buildah import Buildah
+from tests.testbed import provision, trees
+from tests.testbed.cache import CHECKOUT, cached
+from tests.testbed.system import require_programs, run
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="buildah needs root here")
+
+SUITE, PYTHON = "bookworm", "3.11"
+SITE = f"/usr/local/lib/python{PYTHON}/dist-packages"
+ENTRY_POINT = ["vllm", "serve"]
+PINS = json.loads((CHECKOUT / "deploy/image/0.35.0.json").read_text())
+
+PROBE = """
+import importlib.metadata, json, shutil, sys
+import nixl, ray.dashboard.agent, ray.dashboard.optional_deps
+import vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker
+import vllm.v1.engine.core as core
+print(json.dumps({
+    "digest": core.patch_set_digest(),
+    "git": shutil.which("git"),
+    **{name: importlib.metadata.version(name) for name in ("nixl", "ray")},
+}))
+"""
+
+
+def debian():
+    def build(folder):
+        packages = "--include=python3,python3-pip,ca-certificates,libgomp1"
+        run("mmdebstrap", "-q", "--variant=apt", packages, SUITE, folder / "root.tar")
+
+    return cached("debian", [SUITE], build, "Making a Debian root") / "root.tar"
+
+
+def dependencies():
+    """All that vLLM needs but Ray and NIXL, to be mounted and never copied."""
+    lines = (CHECKOUT / "requirements/testbed.txt").read_text().splitlines()
+    wanted = [line for line in lines if not line.startswith(("ray=", "nixl"))]
+
+    def build(folder):
+        (folder / "wanted.txt").write_text("\n".join(wanted))
+        install = ["pip", "install", "-q", "--no-deps", "-r", folder / "wanted.txt"]
+        target = ["--python", sys.executable, "--python-version", PYTHON, "--target"]
+        run(sys.executable, "-m", "uv", *install, *target, folder)
+
+    return cached("image-dependencies", wanted, build, "Collecting dependencies")
+
+
+@pytest.fixture(scope="module")
+def buildah(tmp_path_factory):
+    require_programs(buildah="buildah", mmdebstrap="mmdebstrap")
+    store = tmp_path_factory.mktemp("images")
+    tool = Buildah(store, {"/opt/dependencies": dependencies()})
+    yield tool
+    tool.clear()
+    subprocess.run(["umount", "--quiet", store / "root/overlay"])
+    shutil.rmtree(store)
+
+
+@pytest.fixture(scope="module")
+def base(buildah):
+    container = buildah.container("scratch")
+    buildah.call("add", container, debian(), "/")
+    buildah.call("copy", container, provision.stock_tree(), SITE)
+    buildah.run(container, "sh", "-c", f"echo /opt/dependencies > {SITE}/mounted.pth")
+    return buildah.commit(container, "localhost/base", ENTRY_POINT)
+
+
+@pytest.fixture(scope="module")
+def image(buildah, base):
+    buildah.build(CHECKOUT, base, "localhost/patched")
+    return "localhost/patched"
+
+
+def derive(buildah, image, name, script):
+    container = buildah.container(image)
+    buildah.run(container, "sh", "-ec", script)
+    return buildah.commit(container, f"localhost/{name}")
+
+
+def assert_whole(buildah, image, **versions):
+    container, digest = buildah.container(image), trees.series().digest
+    probe = json.loads(buildah.run(container, "python3", "-c", PROBE).splitlines()[-1])
+    assert probe == {"digest": digest, "git": None, **PINS, **versions}
+    assert probe["ray"] in buildah.run(container, "ray", "--version")
+
+    status = json.loads(
+        buildah.run(container, "stagewise", "apply", "--status", "--json")
+    )
+    assert {patch["state"] for patch in status["patches"]} == {"applied"}
+    assert json.loads(buildah.run(container, "cat", "/etc/stagewise.json")) == status
+    assert status["digest"] == digest
+    assert buildah.config(image)["Entrypoint"] == ENTRY_POINT
+
+
+def test_the_image_is_patched_and_has_ray_and_nixl(buildah, image):
+    assert_whole(buildah, image)
+
+
+def test_a_base_with_uv_and_its_own_ray_keeps_that_ray(buildah, image):
+    """Which is also an upgrade, since this base is an image of ours."""
+    own = "2.60.0"
+    script = f"""
+        pip install -q --break-system-packages --no-deps uv ray=={own}
+        pip uninstall -qy --break-system-packages aiohttp-cors
+        rm -r /usr/lib/python3/dist-packages/pip*
+    """
+    buildah.build(CHECKOUT, derive(buildah, image, "own", script), "localhost/again")
+    assert_whole(buildah, "localhost/again", ray=own)
+
+
+@pytest.mark.parametrize(
+    ("edit", "file", "says"),
+    [
+        ("s/0.35.0/0.34.0/", "_version.py", "there are no patches for vLLM 0.34.0"),
+        ("s/_inflight_prefills/_x/", "v1/core/sched/scheduler.py", "does not fit"),
+    ],
+    ids=["unsupported", "conflicting"],
+)
+def test_another_vllm_fails_the_build(buildah, base, edit, file, says):
+    other = derive(buildah, base, "other", f"sed -i {edit} {SITE}/vllm/{file}")
+    result = buildah.build(CHECKOUT, other, "localhost/never", check=False)
+    assert result.returncode
+    assert says in result.stderr

@@ -1,0 +1,58 @@
+"""However it is built, the package carries its patches and works outside a checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.testbed import provision, trees
+from tests.testbed.cache import CHECKOUT
+
+
+def run(*command, **options):
+    env = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    return subprocess.check_output(command, env=env, text=True, **options)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a fresh git repository."""
+    folder = tmp_path_factory.mktemp("repository")
+    listed = run("git", "ls-files", "-zco", "--exclude-standard", cwd=CHECKOUT)
+    for path in listed.split("\0"):
+        if (CHECKOUT / path).is_file():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / path, folder / path)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for args in [("init", "-q"), ("add", "."), (*identity, "commit", "-qm", "all")]:
+        run("git", *args, cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+def test_the_installed_command_patches_its_own_environment(repository, tmp_path, form):
+    if form == "git":
+        package = f"git+{repository.as_uri()}"
+    else:
+        build = ["-m", "build", "--no-isolation", f"--{form}", "-o", tmp_path / "dist"]
+        run(sys.executable, *build, repository)
+        (package,) = (tmp_path / "dist").iterdir()
+    env = tmp_path / "env"
+    run(sys.executable, "-m", "uv", "venv", "-q", "--python", sys.executable, env)
+    run(sys.executable, "-m", "uv", "pip", "install", "-q", "--python", env, package)
+    site = next(env.glob("lib/python*/site-packages"))
+    installed = {path.name.partition("-")[0] for path in site.glob("[a-z]*")}
+    assert installed == {"stagewise", "vllm_stagewise"}
+    trees.link_tree(provision.stock_tree(), site)
+
+    def stagewise(*args):
+        command = [env / "bin/stagewise", "apply", "--json", *args]
+        return json.loads(run(*command, cwd=tmp_path))
+
+    files = stagewise()["files"]
+    assert stagewise("--status")["digest"] == trees.series().digest
+    assert "vllm/distributed/kv_transfer/stage_overlap.py" in files
+    assert sorted(stagewise("--revert")["files"]) == sorted(files)
