@@ -12,7 +12,7 @@ MARKS := not slow
 
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
-	test-engines test-upstream test-packaging test-series testbed edit export lock
+	test-engines test-upstream test-packaging test-series bench testbed edit export lock
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -21,8 +21,9 @@ $(TOOLS): requirements/dev.txt
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { \
 		echo "$(PYTHON) or its venv module is missing. On Debian or Ubuntu, run:" \
 			"apt-get install python3 python3-venv" >&2; exit 1; }
+	@echo "Installing the tools into .venv ..."
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install --quiet --no-deps --requirement $<
+	$(BIN)/pip install -qq --no-deps --requirement $<
 	@touch $@
 
 demo: $(TOOLS) ## serve a model with PP2 prefill and PP2 decode, on the CPU
@@ -63,6 +64,9 @@ test-packaging: $(TOOLS) ## the package and the image
 
 test-series: $(TOOLS) ## the patch files, and that each patch is needed
 	$(BIN)/pytest -q -m '$(MARKS)' tests/series
+
+bench: $(TOOLS) ## print the measurements that the docs quote
+	$(TESTBED) run env VLLM_LOGGING_LEVEL=ERROR python -m benchmarks.grouping
 
 testbed: $(TOOLS) ## run CMD='...' against the patched vLLM
 	$(TESTBED) run $(CMD)

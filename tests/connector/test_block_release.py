@@ -6,16 +6,11 @@ import pytest
 
 from tests.testbed.sim.engine import BLOCK_SIZE
 from tests.testbed.sim.model import answer
-from tests.testbed.sim.pair import new_prompt
+from tests.testbed.sim.pair import lag, new_prompt
 
 layouts = pytest.mark.parametrize(
     ("prefill", "decode"), [("1x1", "1x2"), ("2x2", "1x3"), ("1x3:1,5,2", "2x2")]
 )
-
-
-def lag(workers, lagging=True):
-    for worker in workers:
-        worker.lagging = lagging
 
 
 def warm_pair(pair, *args, **options):
@@ -25,23 +20,13 @@ def warm_pair(pair, *args, **options):
     return engines
 
 
-def decode_while_lagging(engines, prefilled, late):
-    """Start the decode leg, and run until all but the late workers have read."""
-    lag(late)
-    reply = engines.decode(prefilled)
-    waiting = engines.consumer.executor.kv_output_aggregator._recv_remaining_count
-    engines.run_until(lambda: waiting.get(reply.id) == len(late))
-    engines.run_for(50)
-    return reply
-
-
 @layouts
 @pytest.mark.parametrize("stage", [0, -1])
 def test_a_lagging_stage_holds_the_blocks(pair, prefill, decode, stage):
     engines = pair(prefill, decode)
     prefilled = engines.prefill(new_prompt(100))
     held, late = engines.producer.used_blocks, engines.consumer.stage(stage)
-    reply = decode_while_lagging(engines, prefilled, late)
+    reply = engines.decode_while_lagging(prefilled, late)
     assert engines.producer.used_blocks == held
     assert not reply.tokens
     lag(late, False)
@@ -104,11 +89,7 @@ def test_full_prefix_hit(pair, prefill, decode):
     prompt = new_prompt(4 * BLOCK_SIZE)
     engines.assert_serves(prompt)
     cold = engines.consumer.stats["bytes_transferred"]
-    # The consumer has every token that the producer computed.
-    prefilled = engines.prefill(prompt)
-    prefilled.prompt = new_prompt(len(prompt) + 1, start=prompt)
-    engines.assert_transferred(engines.decode(prefilled))
-    engines.assert_released(prefilled)
+    engines.assert_serves_from_cache(prompt)
     assert engines.consumer.stats["bytes_transferred"] == cold
 
 
@@ -139,7 +120,7 @@ def test_abort_during_the_read(pair, prefill, decode):
     engines = pair(prefill, decode)
     prefilled = engines.prefill(new_prompt(100))
     late = engines.consumer.stage(-1)
-    engines.consumer.abort(decode_while_lagging(engines, prefilled, late))
+    engines.consumer.abort(engines.decode_while_lagging(prefilled, late))
     engines.run_for(50)
     # The late stage will still read from the one and write to the other.
     assert engines.producer.used_blocks == engines.consumer.used_blocks == 4
@@ -194,8 +175,7 @@ def test_one_failed_stage_leaves_the_blocks_to_the_lease(pair, policy):
     engines.run_for(50)
     assert engines.producer.used_blocks == 4
 
-    leases = engines.producer.workers[0].connector.connector_worker._reqs_to_send
-    leases[prefilled.id] = 0.0
+    engines.producer.end_leases()
     engines.assert_released(prefilled)
 
 

@@ -71,7 +71,7 @@ def test_a_proxy_that_understates_the_stages_gets_an_error(pair, vllm_log):
     engines = pair("1x2", "1x2")
     prefilled = engines.prefill(new_prompt(70))
     engines.assert_failed(engines.decode(prefilled, pp_size=1))
-    assert "they lack 4 (such as model.layers.4.attn)" in vllm_log.text
+    assert "they lack 4 (such as model.layers.4.mixer)" in vllm_log.text
     # No stage took the producer for a smaller engine, so a correct retry works.
     engines.assert_transferred(engines.decode(prefilled))
     engines.assert_released(prefilled)
@@ -81,7 +81,7 @@ def test_the_checksum_model_notices_one_wrong_byte(pair):
     engines = pair("1x2", "1x1", p={"role": "kv_producer"})
     prefilled = engines.prefill(new_prompt(70))
     block = prefilled.params["remote_block_ids"][0][1]
-    cache = engines.producer.stage(1)[0].caches["model.layers.6.attn"]
+    cache = engines.producer.stage(1)[0].caches["model.layers.6.mixer"]
     cache.numpy().view("uint8")[block, 2, 17, 3] ^= 1
     with pytest.raises(AssertionError):
         engines.assert_transferred(engines.decode(prefilled))

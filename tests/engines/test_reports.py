@@ -2,6 +2,7 @@
 
 import re
 
+import numpy
 import pytest
 import requests
 
@@ -64,3 +65,15 @@ def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
     assert f"outside its pool of {producer.num_blocks} blocks" in consumer.log
     assert pairs.is_right(consumer.complete(pairs.decoy_for(case.prompt), params), case)
     pairs.assert_released(producer)
+
+
+def test_a_pooling_model_whose_stages_hold_unequal_kinds(launch):
+    """vllm#23883: Gemma 2's 42 layers split 11 + 10 and 10 + 11."""
+    args = ["--runner=pooling", "--convert=embed"]
+    engines = [
+        launch(each, "gemma2-42", role=None, args=args) for each in ("1x1", "1x2")
+    ]
+    prompts = [case.prompt for case in engines[0].model.cases]
+    whole, staged = (numpy.array(each.wait().embed(prompts)) for each in engines)
+    numpy.testing.assert_allclose(staged, whole, atol=1e-5)
+    assert not numpy.allclose(whole[0], whole[1], atol=1e-2)

@@ -1,5 +1,10 @@
 """A cluster can be patched one engine at a time."""
 
+import itertools
+
+import pytest
+import requests
+
 from tests.testbed import pairs, provision
 
 
@@ -11,3 +16,27 @@ def test_stock_and_patched_engines_feed_each_other(launch):
     pairs.assert_pair_works(stock_producer.wait(), patched.wait())
     pairs.assert_pair_works(patched, stock_consumer.wait())
     assert "stagewise patch set" not in stock_producer.log + stock_consumer.log
+
+
+@pytest.mark.slow
+def test_a_stock_push_producer(launch):
+    stock = {"role": "kv_producer", "tree": provision.stock_tree()}
+    producer = launch("1x2", mode="push", **stock)
+    whole, staged = (launch(layout, mode="push") for layout in ("1x1", "1x2"))
+    pairs.assert_pair_works(producer.wait(), whole.wait())
+    with pytest.raises(requests.HTTPError, match="500"):
+        pairs.disaggregate(producer, staged.wait(), producer.model.cases[0].prompt)
+    assert "cannot push to a pipeline-parallel consumer" in staged.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["pull", "push"])
+def test_a_stock_peer_of_an_engine_with_its_own_groups(launch, mode):
+    stock = launch("1x1", "gemma3", mode=mode, tree=provision.stock_tree())
+    regrouped = launch(
+        "1x2:5,9", "gemma3", mode=mode, env={"VLLM_PP_KV_CACHE_GROUPING": "1"}
+    )
+    for producer, consumer in itertools.permutations([stock.wait(), regrouped.wait()]):
+        with pytest.raises(requests.HTTPError, match="500"):
+            pairs.disaggregate(producer, consumer, producer.model.cases[0].prompt)
+        assert "set VLLM_PP_KV_CACHE_GROUPING=0" in consumer.log

@@ -12,6 +12,7 @@ from tests.testbed.cache import progress
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "In one sentence, why is the sky blue?"
 ANSWER_TOKENS = 40
+LOGPROB_TOLERANCE = 2e-3
 
 _DOWNLOAD = """
 import sys, huggingface_hub
@@ -79,7 +80,7 @@ def main(folder=None):
     (split,), (alone,) = split["choices"], alone["choices"]
     logprobs = zip(*(choice["logprobs"]["token_logprobs"] for choice in (split, alone)))
     drift = max(abs(a - b) for a, b in logprobs)
-    same = split["token_ids"] == alone["token_ids"] and drift < pairs.LOGPROB_TOLERANCE
+    same = split["token_ids"] == alone["token_ids"] and drift < LOGPROB_TOLERANCE
     for label, value in [
         ("Patch set", trees.series().digest),
         ("Model", MODEL if folder else "random weights"),

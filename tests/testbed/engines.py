@@ -1,6 +1,7 @@
 """Starts real `vllm serve` engines and talks to them."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from tests.testbed import sandbox
 from tests.testbed.layout import Layout
 from tests.testbed.models import NEW_TOKENS
 
+CONNECTORS = {"pull": "NixlConnector", "push": "NixlPushConnector"}
 START_SECONDS = 600
 REQUEST_SECONDS = 120
 
@@ -34,7 +36,7 @@ _DEFAULT_ARGS = [
     "--kv-cache-memory-bytes=64M",
     "--no-enable-prefix-caching",
 ]
-_ports_given = set()
+_ports = itertools.cycle(range(20000 + os.getpid() % 50 * 100, 32000))
 
 
 class StartError(Exception):
@@ -43,12 +45,10 @@ class StartError(Exception):
 
 def free_port():
     """A free port below the range from which the kernel hands them out."""
-    for port in range(20000 + os.getpid() % 100 * 100, 32000):
+    for port in itertools.islice(_ports, 10000):
         with socket.socket() as probe, contextlib.suppress(OSError):
-            if port not in _ports_given:
-                probe.bind(("127.0.0.1", port))
-                _ports_given.add(port)
-                return port
+            probe.bind(("127.0.0.1", port))
+            return port
     raise OSError("no free port")
 
 
@@ -79,7 +79,7 @@ class Engine:
         logs,
         *,
         role="kv_both",
-        kv_config=None,
+        mode="pull",
         args=(),
         env=None,
         tree=None,
@@ -91,12 +91,12 @@ class Engine:
         self.log_file = logs / f"engine-{port}.log"
         command = [
             *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model.path),
-            *(*_DEFAULT_ARGS, f"--port={port}"),
+            *(*_DEFAULT_ARGS, *model.engine_args, f"--port={port}"),
             *("-tp", str(self.layout.tp), "-pp", str(self.layout.pp), *args),
         ]
         if role:
-            config = {"kv_connector": "NixlConnector", "kv_role": role}
-            command += ["--kv-transfer-config", json.dumps(config | (kv_config or {}))]
+            config = {"kv_connector": CONNECTORS[mode], "kv_role": role}
+            command += ["--kv-transfer-config", json.dumps(config)]
         env = {
             **(sandbox.environment(tree) if tree else os.environ),
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
@@ -155,6 +155,15 @@ class Engine:
         )
         reply.raise_for_status()
         return reply.json()
+
+    def embed(self, prompts):
+        reply = requests.post(
+            f"{self.url}/v1/embeddings",
+            json={"input": prompts},
+            timeout=REQUEST_SECONDS,
+        )
+        reply.raise_for_status()
+        return [each["embedding"] for each in reply.json()["data"]]
 
     def samples(self, name):
         text = requests.get(f"{self.url}/metrics", timeout=REQUEST_SECONDS).text

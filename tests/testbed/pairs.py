@@ -6,9 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.testbed.engines import wait_until
 from tests.testbed.models import NEW_TOKENS, random_prompt
 
-# Both sides compute in float32; only the order of additions differs.
-LOGPROB_TOLERANCE = 2e-3
-
 
 def prefill(producer, prompt, request_id=None):
     """Run the prefill leg, and return what a proxy passes to the decode leg."""
@@ -35,7 +32,7 @@ def is_right(reply, case):
     (choice,) = reply["choices"]
     logprobs = zip(choice["logprobs"]["token_logprobs"], case.logprobs, strict=True)
     return choice["token_ids"] == case.tokens and all(
-        abs(got - wanted) < LOGPROB_TOLERANCE for got, wanted in logprobs
+        abs(got - wanted) < case.tolerance for got, wanted in logprobs
     )
 
 

@@ -1,5 +1,6 @@
 """A real engine core over the simulated executor, stepped by the test."""
 
+import contextlib
 import functools
 import json
 import os
@@ -8,18 +9,46 @@ import time
 import uuid
 from collections import Counter
 from dataclasses import dataclass, field
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
-from tests.testbed.engines import free_port
+from msgspec import msgpack
+
+from tests.testbed.engines import CONNECTORS, free_port
 from tests.testbed.layout import Layout
 from tests.testbed.sim.executor import SimExecutor
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import (
+    base_scheduler,
+    base_worker,
+)
 from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
 from vllm.v1.engine import core as engine_core
 from vllm.v1.request import Request
 
 BLOCK_SIZE = 32
+_DEFAULT_ARGS = {
+    "block_size": BLOCK_SIZE,
+    "dtype": "float32",
+    "enable_prefix_caching": True,
+    "enforce_eager": True,
+    "max_model_len": 512,
+    "max_num_batched_tokens": 256,
+    "max_num_seqs": 8,
+    "skip_tokenizer_init": True,
+}
+
+
+@contextlib.contextmanager
+def _as_gpu():
+    """On a CPU the connector never uses its host buffer."""
+    gpu = Mock(wraps=current_platform, device_type="cuda")
+    with (
+        patch.object(base_worker, "current_platform", gpu),
+        patch.object(base_scheduler, "current_platform", gpu),
+    ):
+        yield
 
 
 @dataclass
@@ -47,56 +76,82 @@ class SimEngine:
         layout,
         *,
         role="kv_both",
-        connector="NixlConnector",
+        mode="pull",
         blocks=64,
+        memory=None,
+        regroup=None,
+        host_buffer=False,
         policy="fail",
         extra=None,
         async_scheduling=False,
+        prepare=None,
+        env=None,
         **args,
     ):
-        self.model, self.layout = model, Layout.parse(layout)
+        """Start the engine.
+
+        Args:
+            model: A `Model`.
+            layout: Such as `2x3:1,5,2`.
+            role: The KV role, or None for no connector.
+            mode: `pull` or `push`.
+            blocks: The size of the pool, unless `memory` is given.
+            memory: The bytes for KV on each worker, or a list of them by stage.
+            regroup: Whether to choose groups by stage, or None for vLLM's default.
+            host_buffer: Whether to pretend to be a GPU that NIXL cannot address.
+            policy: What to do when a load fails.
+            extra: More of the connector's settings.
+            async_scheduling: The default on a GPU; the CPU platform turns it off.
+            prepare: Called with each worker, where a real one loads the model.
+            env: Environment variables.
+            **args: More of vLLM's engine arguments.
+        """
+        self.model, self.layout, self.mode = model, Layout.parse(layout), mode
         self._replies, self.sent, self.stats = {}, Counter(), Counter()
-        transfer = KVTransferConfig(
-            kv_connector=connector,
-            kv_role=role,
-            kv_buffer_device="cpu",
-            kv_load_failure_policy=policy,
-            # A lease this long never ends, so only a reader can free blocks.
-            kv_connector_extra_config={"num_threads": 0, "kv_lease_duration": 3600}
-            | (extra or {}),
+        if role:
+            args["kv_transfer_config"] = KVTransferConfig(
+                kv_connector=CONNECTORS[mode],
+                kv_role=role,
+                kv_buffer_device="cpu",
+                kv_load_failure_policy=policy,
+                # A lease this long never ends, so only a reader can free blocks.
+                kv_connector_extra_config={"num_threads": 0, "kv_lease_duration": 3600}
+                | (extra or {}),
+            )
+        args = (
+            _DEFAULT_ARGS
+            | {
+                "model": str(model.folder),
+                "tensor_parallel_size": self.layout.tp,
+                "pipeline_parallel_size": self.layout.pp,
+                "num_gpu_blocks_override": None if memory else blocks,
+            }
+            | args
         )
-        defaults = {
-            "block_size": BLOCK_SIZE,
-            "dtype": "float32",
-            "enable_prefix_caching": True,
-            "enforce_eager": True,
-            "max_model_len": 512,
-            "max_num_batched_tokens": 256,
-            "max_num_seqs": 8,
-            "skip_tokenizer_init": True,
-        }
-        env = self.layout.env | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+        env = self.layout.env | (env or {})
+        env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
+        if regroup is not None:
+            env["VLLM_PP_KV_CACHE_GROUPING"] = str(int(regroup))
+        if not isinstance(memory, list):
+            memory = [memory or 1 << 30] * self.layout.pp
         with (
             patch.dict(os.environ, env),
             # Both assume one engine per process.
             patch.object(engine_core, "enable_envs_cache"),
             patch.object(engine_core, "freeze_gc_heap"),
+            _as_gpu() if host_buffer else contextlib.nullcontext(),
         ):
-            config = EngineArgs(
-                model=str(model.folder),
-                tensor_parallel_size=self.layout.tp,
-                pipeline_parallel_size=self.layout.pp,
-                num_gpu_blocks_override=blocks,
-                kv_transfer_config=transfer,
-                **defaults | args,
-            ).create_engine_config()
-            # The CPU platform turns it off, but it is the default on a GPU.
+            self.config = config = EngineArgs(**args).create_engine_config()
             config.scheduler_config.async_scheduling = async_scheduling
-            executor = functools.partial(SimExecutor, model=model)
+            config.model_config.model_arch_config.is_deepseek_mla = model.uses_mla
+            executor = functools.partial(
+                SimExecutor, model=model, memory=memory, prepare=prepare
+            )
             self.core = engine_core.EngineCore(config, executor, collect_stats=False)
         self.scheduler, self.executor = self.core.scheduler, self.core.model_executor
         self.workers = self.executor.workers
-        self._watch_connector_output()
+        if role:
+            self._watch_connector_output()
 
     def _watch_connector_output(self):
         update = self.scheduler.connector.update_connector_output
@@ -155,6 +210,31 @@ class SimEngine:
     def stage(self, index):
         index %= self.layout.pp
         return [worker for worker in self.workers if worker.stage == index]
+
+    @property
+    def groups(self):
+        """The index of each layer's cache group."""
+        return {
+            name: index
+            for worker in self.workers
+            for index, group in enumerate(worker.kv_cache_config.kv_cache_groups)
+            for name in group.layer_names
+        }
+
+    def leave_out_of_handshake(self, name):
+        """Describe this engine without a field, as stock vLLM does."""
+        served = self.scheduler.connector.connector_scheduler._handshake_data
+        for rank, data in served.items():
+            payload = msgpack.decode(data)
+            metadata = msgpack.decode(payload["agent_metadata_bytes"])
+            del metadata[name]
+            payload["agent_metadata_bytes"] = msgpack.encode(metadata)
+            served[rank] = msgpack.encode(payload)
+
+    def end_leases(self):
+        for worker in self.workers:
+            leases = worker.connector.connector_worker._reqs_to_send
+            leases.update(dict.fromkeys(leases, 0.0))
 
     @property
     def used_blocks(self):

@@ -1,25 +1,16 @@
 """An executor whose workers all live in this process."""
 
-import copy
 import itertools
 import pickle
-from concurrent.futures import Future
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from types import SimpleNamespace
-from unittest.mock import patch
 
-import torch
-
+from tests.testbed.sim import groups
 from tests.testbed.sim import model as toy
-from vllm.distributed import parallel_state
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-from vllm.distributed.utils import get_pp_indices
+from tests.testbed.sim.worker import Worker
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.worker.gpu import kv_connector as runner_hooks
-from vllm.v1.worker.utils import allocate_kv_cache
-from vllm.v1.worker.worker_base import WorkerBase
 
 
 @dataclass
@@ -27,88 +18,6 @@ class _Sequence:
     tokens: list
     block_ids: list
     corrupt: bool = False
-
-
-class Worker:
-    """One rank. Its methods are the calls that the engine core makes at start-up.
-
-    Attributes:
-        lagging: While set, the worker falls behind: it puts off its connector work.
-    """
-
-    get_supported_kv_cache_layouts = WorkerBase.get_supported_kv_cache_layouts
-    set_kv_cache_layout = WorkerBase.set_kv_cache_layout
-
-    def __init__(self, config, model, stage, rank):
-        self.stage, self.rank, self.lagging = stage, rank, False
-        self._backlog = []
-        sizes = config.parallel_config
-        self.index = stage * sizes.tensor_parallel_size + rank
-        span = get_pp_indices(len(model.pattern), stage, sizes.pipeline_parallel_size)
-        self.layers = model.layers(range(*span), rank, sizes.tensor_parallel_size)
-        self.vllm_config = copy.copy(config)
-        self.vllm_config.compilation_config = copy.copy(config.compilation_config)
-        self.vllm_config.compilation_config.static_forward_context = self.layers
-        self.connector = None
-
-    def get_kv_cache_layer_configs(self):
-        return {
-            name: layer.get_kv_cache_config(self.vllm_config)
-            for name, layer in self.layers.items()
-        }
-
-    def determine_available_memory(self):
-        return 1 << 30
-
-    def initialize_from_config(self, kv_cache_configs):
-        config = self.vllm_config
-        self.kv_cache_config = kv_cache_configs[self.index]
-        layout = config.cache_config.get_resolved_kv_cache_layout()
-        self.caches = allocate_kv_cache(
-            self.kv_cache_config, torch.device("cpu"), layout
-        )
-        with self._as_this_rank():
-            self.connector = KVConnectorFactory.create_connector(
-                config, KVConnectorRole.WORKER, self.kv_cache_config
-            )
-        with patch.object(
-            runner_hooks, "get_kv_transfer_group", lambda: self.connector
-        ):
-            self._hooks = runner_hooks.ActiveKVConnector(config, self.caches)
-
-    def _as_this_rank(self):
-        sizes = self.vllm_config.parallel_config
-        tp = SimpleNamespace(
-            rank_in_group=self.rank, world_size=sizes.tensor_parallel_size
-        )
-        return patch.object(parallel_state, "_TP", tp)
-
-    def get_kv_connector_handshake_metadata(self):
-        return {(self.stage, self.rank): self.connector.get_handshake_metadata()}
-
-    def forward(self, sequence, hashes, computed):
-        """Run this rank's layers. Returns whether all the KV they read was right."""
-        groups = zip(self.kv_cache_config.kv_cache_groups, sequence.block_ids)
-        results = [
-            self.layers[name].forward(self.caches[name], ids, hashes, computed)
-            for group, ids in groups
-            for name in group.layer_names
-        ]
-        return all(results)
-
-    def connector_step(self, pickled_step):
-        """The connector's outputs for this step and any that were put off."""
-        self._backlog.append(pickled_step)
-        steps = [] if self.lagging else self._backlog
-        outputs = [self._hooks.no_forward(pickle.loads(step)) for step in steps]
-        steps.clear()
-        return outputs
-
-    def shutdown(self):
-        if self.connector:
-            self.connector.shutdown()
-            # Closes the agent's sockets now, whoever still refers to the worker.
-            self.connector.connector_worker.nixl_wrapper = None
 
 
 class SimExecutor(Executor):
@@ -120,44 +29,71 @@ class SimExecutor(Executor):
 
     supports_pp = True
 
-    def __init__(self, vllm_config, model):
-        self.model = model
+    def __init__(self, vllm_config, model, memory, prepare=None):
+        """`memory` is in bytes by stage; `prepare` is called with each new worker."""
+        self.model, self.memory, self._prepare = model, memory, prepare
         super().__init__(vllm_config)
 
     def _init_executor(self):
-        sizes = self.parallel_config
-        ranks = itertools.product(
-            range(sizes.pipeline_parallel_size), range(sizes.tensor_parallel_size)
-        )
-        self.workers = [Worker(self.vllm_config, self.model, *rank) for rank in ranks]
+        tp = self.parallel_config.tensor_parallel_size
+        pp = self.parallel_config.pipeline_parallel_size
+        self.workers = [
+            Worker(self.vllm_config, self.model, self.memory[stage], stage, rank)
+            for stage, rank in itertools.product(range(pp), range(tp))
+        ]
+        for worker in self.workers if self._prepare else ():
+            self._prepare(worker)
+        self._pipelines = [groups.Pipeline(pp) for _ in range(tp)]
         self.first_computed = {}
         self._sequences = {}
 
-    def collective_rpc(self, method, timeout=None, args=(), kwargs=None, **_):
-        if method in ("compile_or_warm_up_model", "notify_kv_cache_ready"):
-            return []
-        return [getattr(w, method)(*args, **kwargs or {}) for w in self.workers]
+    def _call(self, worker, method, args):
+        with groups.acting_for(worker, self._pipelines[worker.rank]):
+            if callable(method):
+                return method(worker, *args)
+            return getattr(worker, method)(*args)
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        with groups.installed():
+            return [self._call(worker, method, args) for worker in self.workers]
+
+    def initialize_from_config(self, kv_cache_configs):
+        """All workers at once, because the stages talk to each other."""
+        call = "initialize_from_config", (kv_cache_configs,)
+        with groups.installed(), ThreadPoolExecutor(len(self.workers)) as pool:
+            futures = [pool.submit(self._call, w, *call) for w in self.workers]
+        for error in (future.exception() for future in futures):
+            if error and not isinstance(error, threading.BrokenBarrierError):
+                raise error
+        for future in futures:
+            future.result()
+
+    def compile_or_warm_up_model(self):
+        self.collective_rpc("compile_or_warm_up_model")
+        return []
 
     def check_health(self):
         pass
 
     def execute_model(self, scheduler_output, non_block=False):
         sampled = self._run_model(scheduler_output)
-        output = ModelRunnerOutput(
-            req_ids=[*sampled], sampled_token_ids=[*sampled.values()]
-        )
-        step = pickle.dumps(scheduler_output)
-        outputs = [
-            out for worker in self.workers for out in worker.connector_step(step)
-        ]
+        output = ModelRunnerOutput([*sampled], [*sampled.values()])
+        if self.kv_output_aggregator:
+            step = pickle.dumps(scheduler_output)
+            outputs = self.collective_rpc("connector_step", args=(step,))
+            output = self.kv_output_aggregator.aggregate(
+                [output, *itertools.chain(*outputs)]
+            )
         self._result = Future()
-        self._result.set_result(self.kv_output_aggregator.aggregate([output, *outputs]))
+        self._result.set_result(output)
         return self.sample_tokens(None, non_block)
 
     def sample_tokens(self, grammar_output, non_block=False):
         return self._result if non_block else self._result.result()
 
     def _run_model(self, step):
+        if step.new_block_ids_to_zero or step.kv_cache_block_copies:
+            self.collective_rpc("prepare_blocks", args=(step,))
         computed = {}
         for new in step.scheduled_new_reqs:
             block_ids = [list(ids) for ids in new.block_ids]
@@ -178,7 +114,7 @@ class SimExecutor(Executor):
         sequence = self._sequences[req_id]
         hashes = toy.prefix_hashes(sequence.tokens[: computed + count])
         for worker in self.workers:
-            sequence.corrupt |= not worker.forward(sequence, hashes, computed)
+            sequence.corrupt |= not worker.forward(sequence.block_ids, hashes, computed)
         if computed + count < len(sequence.tokens):
             return []
         token = toy.WRONG_TOKEN if sequence.corrupt else toy.next_token(sequence.tokens)

@@ -1,31 +1,25 @@
-"""The stand-in for a model: its layers, its KV and its tokens."""
+"""The stand-in for a model: its shape and its tokens."""
 
 import functools
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 import transformers
 
 from tests.testbed.cache import cached
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
-from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import AttentionSpec
+from tests.testbed.sim.layers import PRIME, AttentionLayer, StateLayer
 
 VOCABULARY = 1000
 # What the model samples after it has read wrong KV.
 WRONG_TOKEN = 0
 WINDOW = 64
-_HEAD_SIZE = 4
-_PRIME = 2**31 - 1
 
 
 def prefix_hashes(tokens):
     """For each position, a number that depends on all tokens up to it."""
     hashes, value = [], 1
     for token in tokens:
-        value = (value * 1_000_003 + token) % _PRIME
+        value = (value * 1_000_003 + token) % PRIME
         hashes.append(value)
     return np.array(hashes, dtype=np.int64)
 
@@ -42,72 +36,54 @@ def answer(prompt, count):
     return tokens[len(prompt) :]
 
 
-def _mix(*numbers):
-    value = 0
-    for number in numbers:
-        value = (value + number + 1) * 48_271 % _PRIME
-    return value.astype(np.int32)
-
-
-class AttentionLayer(AttentionLayerBase):
-    """One rank's share of an attention layer."""
-
-    def __init__(self, index, heads, window=None):
-        self.index, self.heads, self.window = index, np.array(heads), window
-
-    def get_attn_backend(self):
-        return CPUAttentionBackend
-
-    def get_kv_cache_config(self, vllm_config):
-        spec = AttentionSpec(
-            block_size=vllm_config.cache_config.block_size,
-            num_kv_heads=len(self.heads),
-            head_size=_HEAD_SIZE,
-            dtype=torch.float32,
-        )
-        if self.window:
-            return managers.SlidingWindowManager.layer_config(
-                spec, sliding_window=self.window
-            )
-        return managers.FullAttentionManager.layer_config(spec)
-
-    def forward(self, cache, block_ids, hashes, computed):
-        """Write the new tokens' KV. Returns whether the earlier KV was right."""
-        pages = cache.view(torch.int32).numpy()  # block, head, token, channel
-        first = max(0, computed - self.window + 1) if self.window else 0
-        positions = np.arange(first, len(hashes))
-        blocks = np.array(block_ids)[positions // pages.shape[2]]
-        slots = positions % pages.shape[2]
-        kv = _mix(
-            hashes[positions, None, None],
-            self.index,
-            self.heads[:, None],
-            np.arange(pages.shape[3]),
-        )
-        old = computed - first
-        right = np.array_equal(pages[blocks[:old], :, slots[:old]], kv[:old])
-        pages[blocks[old:], :, slots[old:]] = kv[old:]
-        return right
-
-
 @dataclass(frozen=True)
 class Model:
-    """A model by its pattern: a letter per layer, F for full attention and S for a
-    sliding window."""
+    """A model by its pattern, a letter per layer.
+
+    F is full attention and S a sliding window; L and W are the same with MLA. C is
+    attention within chunks of the window's size. M is Mamba2, G is GDN, and `-` is a
+    layer with no KV.
+
+    Attributes:
+        draft: The pattern of a draft model, which the last stage holds.
+        kernel_block: The only block size that the attention kernel takes, if any.
+    """
 
     pattern: str
     kv_heads: int = 4
+    draft: str = ""
+    kernel_block: int | None = None
+    window: int = WINDOW
 
-    def layers(self, indices, tp_rank, tp_size):
+    @property
+    def uses_mla(self):
+        return bool(set(self.pattern) & set("LW"))
+
+    def layers(self, span, is_last, tp_rank, tp_size):
         """One worker's layers by name."""
-        first = tp_rank * self.kv_heads // tp_size
-        heads = range(first, first + max(1, self.kv_heads // tp_size))
-        return {
-            f"model.layers.{i}.attn": AttentionLayer(
-                i, heads, WINDOW if self.pattern[i] == "S" else None
+        letters = self.pattern + self.draft
+        drafts = range(len(self.pattern), len(letters)) if is_last else ()
+        total = 1 if self.uses_mla else self.kv_heads
+        first = tp_rank * total // tp_size
+        heads = range(first, first + max(1, total // tp_size))
+
+        def attention(index):
+            window = self.window if letters[index] in "SW" else None
+            chunk = self.window if letters[index] == "C" else None
+            return AttentionLayer(
+                index, heads, window, chunk, self.uses_mla, self.kernel_block
             )
-            for i in indices
-        }
+
+        layers = {}
+        for i in [*span, *drafts]:
+            if letters[i] in "MG":
+                layer = StateLayer(i, letters[i] == "G", tp_rank, tp_size, attention(i))
+            else:
+                layer = attention(i)
+            layer.is_draft_layer = i in drafts
+            if letters[i] != "-":
+                layers[f"model.layers.{i}.mixer"] = layer
+        return layers
 
     @property
     def folder(self):
@@ -120,8 +96,8 @@ def _config_folder(layers, kv_heads):
     config = transformers.LlamaConfig(
         architectures=["LlamaForCausalLM"],
         vocab_size=VOCABULARY,
-        hidden_size=512,
-        num_attention_heads=8,
+        hidden_size=24 * 64,
+        num_attention_heads=24,
         num_hidden_layers=layers,
         num_key_value_heads=kv_heads,
     )

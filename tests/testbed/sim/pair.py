@@ -1,7 +1,6 @@
 """A simulated prefill engine and decode engine, with the test as their proxy."""
 
 import random
-import uuid
 
 from tests.testbed.sim import model as toy
 from tests.testbed.sim.engine import run_until
@@ -15,6 +14,11 @@ def new_prompt(length, start=()):
     return [*start, *rest]
 
 
+def lag(workers, lagging=True):
+    for worker in workers:
+        worker.lagging = lagging
+
+
 class Pair:
     def __init__(self, producer, consumer):
         self.producer, self.consumer = producer, consumer
@@ -26,10 +30,10 @@ class Pair:
         remaining = iter(range(steps))
         self.run_until(lambda: next(remaining, None) is None)
 
-    def prefill(self, prompt):
+    def prefill(self, prompt, name=None):
         """The finished prefill leg."""
         params = {"do_remote_decode": True, "do_remote_prefill": False}
-        reply = self.producer.submit(prompt, params, 1, uuid.uuid4().hex)
+        reply = self.producer.submit(prompt, params, 1, name)
         self.run_until(lambda: reply.finish_reason)
         return reply
 
@@ -38,6 +42,15 @@ class Pair:
         name = prefilled.id.rpartition("-")[0]
         params = prefilled.params | changes
         return self.consumer.submit(prefilled.prompt, params, max_tokens, name)
+
+    def decode_while_lagging(self, prefilled, late):
+        """Start the decode leg, and run until all but the late workers have its KV."""
+        lag(late)
+        reply = self.decode(prefilled)
+        waiting = self.consumer.executor.kv_output_aggregator._recv_remaining_count
+        self.run_until(lambda: waiting.get(reply.id) == len(late))
+        self.run_for(50)
+        return reply
 
     def assert_transferred(self, reply, count=NEW_TOKENS):
         """The decode leg gives the right tokens from KV that it did not compute."""
@@ -69,4 +82,16 @@ class Pair:
         """One request end to end."""
         prefilled = self.prefill(prompt)
         self.assert_transferred(self.decode(prefilled))
+        self.assert_released(prefilled)
+
+    def assert_serves_from_cache(self, prompt):
+        """A request for which the consumer has cached all that the producer offers."""
+        longer = new_prompt(len(prompt) + 1, start=prompt)
+        # The producer of a model with state leaves out the last token by itself.
+        has_state = self.producer.scheduler.kv_cache_config.has_mamba_layers
+        prefilled = self.prefill(longer if has_state else prompt)
+        prefilled.prompt = longer
+        self.assert_transferred(self.decode(prefilled))
+        if self.producer.mode == "push":
+            self.producer.end_leases()  # It never hears of a full hit.
         self.assert_released(prefilled)

@@ -1,0 +1,1 @@
+"""Measurements. Each module runs in the testbed: see `make bench`."""

@@ -1,0 +1,60 @@
+"""Stands in for the process groups, with threads for processes."""
+
+import contextlib
+import threading
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from vllm.distributed import parallel_state
+
+_current = threading.local()
+
+
+class _Group:
+    """The TP or the PP group of whichever worker this thread is acting for."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, attribute):
+        return getattr(getattr(_current, self._name), attribute)
+
+
+class Pipeline:
+    """One TP rank's workers across the stages."""
+
+    def __init__(self, stages):
+        self.barrier, self._value = threading.Barrier(stages, timeout=60), None
+
+    def broadcast(self, value, is_source):
+        if is_source:
+            self._value = value
+        self.barrier.wait()
+        value = self._value
+        self.barrier.wait()
+        return value
+
+
+def installed():
+    """A context in which vLLM finds these groups."""
+    return patch.multiple(parallel_state, _TP=_Group("tp"), _PP=_Group("pp"))
+
+
+@contextlib.contextmanager
+def acting_for(worker, pipeline):
+    sizes = worker.vllm_config.parallel_config
+    _current.tp = SimpleNamespace(
+        rank_in_group=worker.rank, world_size=sizes.tensor_parallel_size
+    )
+    _current.pp = SimpleNamespace(
+        rank_in_group=worker.stage,
+        world_size=sizes.pipeline_parallel_size,
+        broadcast_object=lambda value, src: pipeline.broadcast(
+            value, src == worker.stage
+        ),
+    )
+    try:
+        yield
+    except BaseException:
+        pipeline.barrier.abort()
+        raise

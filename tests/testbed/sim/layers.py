@@ -1,0 +1,139 @@
+"""One rank's share of a layer: its cache spec, and a checksum for a forward pass.
+
+`forward` writes the new tokens' KV and returns whether the earlier KV was right.
+"""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheLayout,
+    MambaSpec,
+    MLAAttentionSpec,
+)
+
+PRIME = 2**31 - 1
+
+
+def _mix(*numbers):
+    value = 0
+    for number in numbers:
+        value = (value + number + 1) * 48_271 % PRIME
+    return value.astype(np.int32)
+
+
+@functools.cache
+def _backend(kernel_block):
+    class Backend(CPUAttentionBackend):
+        @staticmethod
+        def get_supported_kernel_block_sizes(kv_cache_spec=None):
+            usual = CPUAttentionBackend.get_supported_kernel_block_sizes(kv_cache_spec)
+            return [kernel_block] if kernel_block else usual
+
+        @classmethod
+        def supported_kv_cache_layouts(cls):
+            return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC)
+
+    return Backend
+
+
+class AttentionLayer(AttentionLayerBase):
+    def __init__(self, index, heads, window, chunk, mla, kernel_block):
+        self.index, self.heads, self.window = index, np.array(heads), window
+        self.chunk, self.mla, self.kernel_block = chunk, mla, kernel_block
+
+    def get_attn_backend(self):
+        return _backend(self.kernel_block)
+
+    def get_kv_cache_config(self, vllm_config):
+        spec = (MLAAttentionSpec if self.mla else AttentionSpec)(
+            block_size=vllm_config.cache_config.block_size,
+            num_kv_heads=len(self.heads),
+            head_size=8 if self.mla else 4,
+            dtype=torch.float32,
+        )
+        if self.window:
+            config = managers.SlidingWindowManager.layer_config(
+                spec, sliding_window=self.window
+            )
+        elif self.chunk:
+            config = managers.ChunkedLocalAttentionManager.layer_config(
+                spec, attention_chunk_size=self.chunk
+            )
+        else:
+            config = managers.FullAttentionManager.layer_config(spec)
+        return replace(config, is_draft=self.is_draft_layer)
+
+    def forward(self, cache, block_ids, block_size, hashes, computed):
+        pages = cache.view(torch.int32).numpy()  # kernel block, head, token, channel
+        first = max(0, computed - self.window + 1) if self.window else 0
+        if self.chunk:
+            first = computed - computed % self.chunk
+        positions = np.arange(first, len(hashes))
+        block, offset = np.divmod(positions, block_size)
+        rows = np.array(block_ids)[block] * block_size + offset
+        blocks, slots = np.divmod(rows, pages.shape[2])
+        kv = _mix(
+            hashes[positions, None, None],
+            self.index,
+            self.heads[:, None],
+            np.arange(pages.shape[3]),
+        )
+        old = computed - first
+        right = np.array_equal(pages[blocks[:old], :, slots[:old]], kv[:old])
+        pages[blocks[old:], :, slots[old:]] = kv[old:]
+        return right
+
+
+class StateLayer(AttentionLayerBase):
+    """Mamba2 or GDN: three convolution states and a recurrent one, each sharded."""
+
+    _CONV_ROWS, _HEADS = 3, 8
+
+    def __init__(self, index, gdn, tp_rank, tp_size, attention):
+        self.index, self.attention = index, attention
+        kinds = MambaAttentionBackendEnum
+        self.kind = kinds.GDN_ATTN if gdn else kinds.MAMBA2
+        channels = (8, 8, 16) if gdn else (16, 8, 8)
+        conv = (sum(channels) // tp_size, self._CONV_ROWS)
+        self.shapes = (conv, (self._HEADS // tp_size, 2, 2))
+        sizes = [*(n * self._CONV_ROWS for n in channels), self._HEADS * 2 * 2]
+        parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        # For each of this rank's numbers, its place in the unsharded state.
+        self.places = np.concatenate([np.split(p, tp_size)[tp_rank] for p in parts])
+
+    def get_attn_backend(self):
+        return self.kind.get_class()
+
+    def get_kv_cache_config(self, vllm_config):
+        caching = vllm_config.cache_config.enable_prefix_caching
+        page = self.attention.get_kv_cache_config(vllm_config).spec
+        spec = MambaSpec(
+            shapes=self.shapes,
+            dtypes=(torch.float32, torch.float32),
+            block_size=page.block_size
+            if caching
+            else vllm_config.model_config.max_model_len,
+            page_size_padded=page.page_size_bytes,
+            mamba_type=self.kind,
+        )
+        return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
+
+    def forward(self, cache, block_ids, block_size, hashes, computed):
+        def state(length):
+            page = cache[block_ids[(length - 1) // block_size]].flatten()
+            stored = page.view(torch.int32).numpy()[: len(self.places)]
+            return stored, _mix(hashes[length - 1], self.index, self.places)
+
+        right = not computed or np.array_equal(*state(computed))
+        stored, new = state(len(hashes))
+        stored[:] = new
+        return right

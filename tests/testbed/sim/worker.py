@@ -1,0 +1,131 @@
+"""One rank of a simulated engine."""
+
+import copy
+import pickle
+from unittest.mock import patch
+
+import torch
+
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.utils import get_pp_indices
+from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.worker.gpu import kv_connector as runner_hooks
+from vllm.v1.worker.utils import allocate_kv_cache
+from vllm.v1.worker.worker_base import WorkerBase
+
+
+def _copy_blocks(sources, destinations, source_ids, destination_ids, direction):
+    """Stands in for the CUDA copy between a device and its host buffer."""
+    for name, source in sources.items():
+        destinations[name][destination_ids] = source[source_ids]
+
+
+class Worker:
+    """Its public methods are the calls that the engine core and executor make.
+
+    Attributes:
+        lagging: While set, the worker falls behind: it puts off its connector work.
+    """
+
+    get_supported_kv_cache_layouts = WorkerBase.get_supported_kv_cache_layouts
+    set_kv_cache_layout = WorkerBase.set_kv_cache_layout
+
+    def __init__(self, config, model, memory, stage, rank):
+        self.model, self.memory, self.stage, self.rank = model, memory, stage, rank
+        self.lagging, self._backlog, self.connector = False, [], None
+        tp = config.parallel_config.tensor_parallel_size
+        pp = config.parallel_config.pipeline_parallel_size
+        self.index = stage * tp + rank
+        span = range(*get_pp_indices(len(model.pattern), stage, pp))
+        self.layers = model.layers(span, stage == pp - 1, rank, tp)
+        self.vllm_config = own = copy.copy(config)
+        own.cache_config = copy.copy(config.cache_config)
+        own.compilation_config = copy.copy(config.compilation_config)
+        own.compilation_config.static_forward_context = self.layers
+
+    def get_kv_cache_layer_configs(self):
+        return {
+            name: layer.get_kv_cache_config(self.vllm_config)
+            for name, layer in self.layers.items()
+        }
+
+    def determine_available_memory(self):
+        return self.memory
+
+    def initialize_from_config(self, kv_cache_configs):
+        self.kv_cache_config = config = kv_cache_configs[self.index]
+        kernel_blocks = [
+            group.block_size
+            if isinstance(group.distinct_specs[0], MambaSpec)
+            else self.model.kernel_block or group.block_size
+            for group in config.kv_cache_groups
+        ]
+        layout = self.vllm_config.cache_config.get_resolved_kv_cache_layout()
+        self.caches = allocate_kv_cache(
+            config, torch.device("cpu"), layout, kernel_blocks
+        )
+        if self.vllm_config.kv_transfer_config:
+            self.connector = KVConnectorFactory.create_connector(
+                self.vllm_config, KVConnectorRole.WORKER, config
+            )
+
+    def compile_or_warm_up_model(self):
+        """Nothing to warm up, but by now the workers run one at a time again."""
+        if self.connector:
+            with patch.multiple(
+                runner_hooks,
+                get_kv_transfer_group=lambda: self.connector,
+                copy_kv_blocks=_copy_blocks,
+            ):
+                self._hooks = runner_hooks.ActiveKVConnector(
+                    self.vllm_config, self.caches
+                )
+
+    def update_max_model_len(self, length):
+        self.vllm_config.model_config.max_model_len = length
+
+    def notify_kv_cache_ready(self):
+        pass
+
+    def get_kv_connector_handshake_metadata(self):
+        return {(self.stage, self.rank): self.connector.get_handshake_metadata()}
+
+    def prepare_blocks(self, step):
+        """Zero and copy the blocks that the scheduler names, as a model runner does."""
+        for cache in self.caches.values():
+            blocks = cache.unflatten(0, (self.kv_cache_config.num_blocks, -1))
+            if step.new_block_ids_to_zero:
+                blocks[step.new_block_ids_to_zero] = 0
+        for cache in self.caches.values():
+            blocks = cache.unflatten(0, (self.kv_cache_config.num_blocks, -1))
+            for source, destination in step.kv_cache_block_copies or ():
+                blocks[destination] = blocks[source]
+
+    def forward(self, block_ids, hashes, computed):
+        """Run this rank's layers. Returns whether all the KV they read was right."""
+        results = [
+            self.layers[name].forward(
+                self.caches[name], ids, group.block_size, hashes, computed
+            )
+            for group, ids in zip(self.kv_cache_config.kv_cache_groups, block_ids)
+            for name in group.layer_names
+        ]
+        return all(results)
+
+    def connector_step(self, pickled_step):
+        """The connector's outputs for this step and any that were put off."""
+        self._backlog.append(pickled_step)
+        steps = [] if self.lagging else self._backlog
+        outputs = [self._hooks.no_forward(pickle.loads(step)) for step in steps]
+        steps.clear()
+        return outputs
+
+    def shutdown(self):
+        if self.connector:
+            nixl = self.connector.connector_worker
+            nixl._handshake_initiation_executor.shutdown(cancel_futures=True)
+            self.connector.shutdown()
+            # Closes the agent's sockets now, whoever still refers to the worker.
+            nixl.nixl_wrapper = None
+        self.caches = {}
