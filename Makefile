@@ -67,6 +67,7 @@ test-series: $(TOOLS) ## the patch files, and that each patch is needed
 
 bench: $(TOOLS) ## print the measurements that the docs quote
 	$(TESTBED) run env VLLM_LOGGING_LEVEL=ERROR python -m benchmarks.grouping
+	$(TESTBED) run python -m benchmarks.confirmation
 
 testbed: $(TOOLS) ## run CMD='...' against the patched vLLM
 	$(TESTBED) run $(CMD)

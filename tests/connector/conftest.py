@@ -7,6 +7,7 @@ import pytest
 from tests.testbed.sim.engine import SimEngine
 from tests.testbed.sim.model import Model
 from tests.testbed.sim.pair import Pair
+from tests.testbed.sim.process import SimProcess
 
 DENSE = Model("F" * 8)
 
@@ -23,6 +24,17 @@ def start():
 
         def start(layout, model=DENSE, **options):
             return stack.enter_context(SimEngine(model, layout, **options))
+
+        yield start
+
+
+@pytest.fixture
+def start_process():
+    """The same, each in a process of its own."""
+    with contextlib.ExitStack() as stack:
+
+        def start(layout, model=DENSE, **options):
+            return stack.enter_context(SimProcess(model, layout, **options))
 
         yield start
 

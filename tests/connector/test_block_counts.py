@@ -37,7 +37,9 @@ def test_bad_block_ids_fail_one_request(pair, vllm_log, decode):
     prefilled = engines.prefill(new_prompt(90))
     for block_ids, message in BAD_IDS.values():
         vllm_log.clear()
-        engines.assert_failed(engines.decode(prefilled, remote_block_ids=block_ids))
+        engines.assert_failed(
+            engines.decode(prefilled, remote_block_ids=block_ids, remote_checksum=None)
+        )
         assert message in vllm_log.text
     engines.assert_transferred(engines.decode(prefilled))
     engines.assert_released(prefilled)
@@ -51,7 +53,11 @@ def test_a_short_list_is_not_paired_with_the_wrong_tokens(pair, vllm_log, block_
     engines.assert_serves(prompt)
     prefilled = engines.prefill(new_prompt(250, start=prompt))
     (block_ids,) = prefilled.params["remote_block_ids"]
-    engines.assert_failed(engines.decode(prefilled, remote_block_ids=[block_ids[:-1]]))
+    engines.assert_failed(
+        engines.decode(
+            prefilled, remote_block_ids=[block_ids[:-1]], remote_checksum=None
+        )
+    )
     assert "lists 7 blocks but 8 are needed" in vllm_log.text
 
 

@@ -69,6 +69,7 @@ def test_every_worker_knows_the_layers_of_every_stage(start):
 
 def test_a_proxy_that_understates_the_stages_gets_an_error(pair, vllm_log):
     engines = pair("1x2", "1x2")
+    engines.producer.leave_out_of_handshake("pp_size")
     prefilled = engines.prefill(new_prompt(70))
     engines.assert_failed(engines.decode(prefilled, pp_size=1))
     assert "they lack 4 (such as model.layers.4.mixer)" in vllm_log.text

@@ -44,8 +44,7 @@ def test_the_decode_leg_may_come_first(pair):
     engines = pair("2x2", "2x3", mode="push")
     earlier = engines.prefill(new_prompt(10))
     engines.assert_transferred(engines.decode(earlier))
-    address = ("remote_engine_id", "remote_host", "remote_port", "tp_size", "pp_size")
-    params = {key: earlier.params[key] for key in address}
+    params = engines.producer.address
     name, prompt = uuid.uuid4().hex, new_prompt(100)
     params |= {"do_remote_prefill": True, "remote_request_id": name}
     reply = engines.consumer.submit(prompt, params, name=name)

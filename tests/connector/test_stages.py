@@ -61,7 +61,7 @@ def test_a_stage_whose_nixl_fails_to_start_stops_the_others(start):
             worker.vllm_config.kv_transfer_config = broken = copy.copy(
                 worker.vllm_config.kv_transfer_config
             )
-            broken.kv_buffer_device = "tape"
+            broken.kv_connector_extra_config = {"backends": 7}
 
     with pytest.raises(RuntimeError, match="failed to start on pipeline stage 1"):
         start("1x3", prepare=break_nixl)

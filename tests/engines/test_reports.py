@@ -5,9 +5,13 @@ import re
 import numpy
 import pytest
 import requests
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 from tests.testbed import pairs, provision
 from tests.testbed.engines import StartError
+from tests.testbed.models import VOCABULARY
 from tests.testbed.ray_cluster import ray_cluster
 
 RAY = ["--distributed-executor-backend", "ray"]
@@ -60,6 +64,7 @@ def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
     assert max(block_ids) >= consumer.num_blocks
 
     outside = params | {"remote_block_ids": [[*block_ids[1:], producer.num_blocks]]}
+    outside.pop("remote_checksum")
     with pytest.raises(requests.HTTPError, match="500"):
         consumer.complete(case.prompt, outside)
     assert f"outside its pool of {producer.num_blocks} blocks" in consumer.log
@@ -67,9 +72,13 @@ def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
     pairs.assert_released(producer)
 
 
-def test_a_pooling_model_whose_stages_hold_unequal_kinds(launch):
+def test_a_pooling_model_whose_stages_hold_unequal_kinds(launch, tmp_path):
     """vllm#23883: Gemma 2's 42 layers split 11 + 10 and 10 + 11."""
-    args = ["--runner=pooling", "--convert=embed"]
+    args = ["--runner=pooling", "--convert=embed", "--kv-cache-memory-bytes=128M"]
+    # A pooling server insists on a tokenizer, though the prompts are token ids.
+    words = WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(tmp_path)
+    args += ["--no-skip-tokenizer-init", f"--tokenizer={tmp_path}"]
     engines = [
         launch(each, "gemma2-42", role=None, args=args) for each in ("1x1", "1x2")
     ]

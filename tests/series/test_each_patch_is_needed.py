@@ -9,12 +9,14 @@ from tests.testbed import provision, sandbox, trees
 PATCHES = trees.series().patches
 
 
-def failed_tests(tests, tree, folder):
+def failed_tests(tests, tree, folder, modules=()):
     """The functions that failed in their own body. A broken set-up does not count."""
     report = folder / "report.xml"
     options = ["-q", "-p", "no:cacheprovider", f"--junitxml={report}"]
     options += ["--exitfirst"] * (len(tests) == 1)
-    sandbox.run(["pytest", *options, f"--basetemp={folder / 'tmp'}", *tests], tree)
+    options += [f"--basetemp={folder / 'tmp'}", *tests]
+    script = f"import {', '.join([*modules, 'pytest'])}; pytest.main()"
+    assert sandbox.run(["python", "-c", script, *options], tree) == 0
     failed = set()
     for case in ElementTree.parse(report).iter("testcase"):
         assert case.find("error") is None
@@ -37,10 +39,8 @@ def test_left_out(patch, tmp_path):
     modules = [
         p[:-3].replace("/", ".") for p in sorted(changed) if p.startswith("vllm/")
     ]
-    assert sandbox.run(["python", "-c", f"import {', '.join(modules)}"], tree) == 0
-    assert failed_tests([patch.message.fields["Test"]], tree, tmp_path) == {
-        function(patch)
-    }
+    tests = [patch.message.fields["Test"]]
+    assert failed_tests(tests, tree, tmp_path, modules) == {function(patch)}
 
 
 @pytest.mark.slow

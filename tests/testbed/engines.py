@@ -21,11 +21,10 @@ from tests.testbed.models import NEW_TOKENS
 
 CONNECTORS = {"pull": "NixlConnector", "push": "NixlPushConnector"}
 START_SECONDS = 600
-REQUEST_SECONDS = 120
+REQUEST_SECONDS = 60
 
 # What fits many engines on a small CPU. Later arguments override these.
 _DEFAULT_ARGS = [
-    "--host=127.0.0.1",
     "--dtype=float32",
     "--enforce-eager",
     "--skip-tokenizer-init",
@@ -83,28 +82,46 @@ class Engine:
         args=(),
         env=None,
         tree=None,
+        host=None,
+        connector=None,
     ):
         self.model, self.name = model, layout
         self.layout = Layout.parse(layout)
         port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
+        address = host.ip if host else "127.0.0.1"
+        self.url = f"http://{address}:{port}"
         self.log_file = logs / f"engine-{port}.log"
         command = [
+            *(host.prefix if host else ()),
             *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model.path),
-            *(*_DEFAULT_ARGS, *model.engine_args, f"--port={port}"),
+            *(
+                *_DEFAULT_ARGS,
+                *model.engine_args,
+                f"--host={address}",
+                f"--port={port}",
+            ),
             *("-tp", str(self.layout.tp), "-pp", str(self.layout.pp), *args),
         ]
         if role:
             config = {"kv_connector": CONNECTORS[mode], "kv_role": role}
+            config |= connector or {}
             command += ["--kv-transfer-config", json.dumps(config)]
         env = {
             **(sandbox.environment(tree) if tree else os.environ),
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            **(host.env if host else {}),
             **self.layout.env,
             **(env or {}),
         }
-        with self.log_file.open("w") as log:
-            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        self._command, self._env = command, env
+        self.start()
+
+    def start(self):
+        """Start it, or start it again at the same addresses."""
+        with self.log_file.open("a") as log:
+            self.process = subprocess.Popen(
+                self._command, env=self._env, stdout=log, stderr=log
+            )
 
     def __enter__(self):
         return self
@@ -135,7 +152,14 @@ class Engine:
             time.sleep(0.5)
         return self
 
-    def complete(self, prompt, params=None, max_tokens=NEW_TOKENS, request_id=None):
+    def complete(
+        self,
+        prompt,
+        params=None,
+        max_tokens=NEW_TOKENS,
+        request_id=None,
+        timeout=REQUEST_SECONDS,
+    ):
         """A greedy completion, with token ids and logprobs."""
         body = {
             "prompt": prompt,
@@ -151,7 +175,7 @@ class Engine:
             f"{self.url}/v1/completions",
             json=body,
             headers={"X-Request-Id": request_id or uuid.uuid4().hex},
-            timeout=REQUEST_SECONDS,
+            timeout=timeout,
         )
         reply.raise_for_status()
         return reply.json()

@@ -91,8 +91,8 @@ _KINDS = {
         "head_dim": 64,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
     },
 }
 # vLLM's CPU kernels for these take nothing wider.
@@ -174,3 +174,11 @@ def generated(kind):
     folder = cached(f"model-{kind}", inputs, build)
     cases = json.loads((folder / "cases.json").read_text())
     return Model(folder, [Case(*case) for case in cases], _ENGINE_ARGS.get(kind, ()))
+
+
+def longer_cases(model, count):
+    """A model's cases, continued for more tokens."""
+    import transformers
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model.path).eval()
+    return [greedy(reference, case.prompt, count) for case in model.cases]

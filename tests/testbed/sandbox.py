@@ -69,6 +69,7 @@ def run(command, tree, cwd=CHECKOUT, **options):
         probe, stderr=subprocess.DEVNULL
     ):
         command = [*unshare, sys.executable, "-I", _INIT, *command]
+        env["STAGEWISE_TESTBED_ISOLATED"] = "1"
     else:
         progress("Cannot create a network namespace; using this machine's loopback.")
     return subprocess.call(command, env=env, cwd=cwd, **options)

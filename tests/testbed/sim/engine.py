@@ -68,6 +68,7 @@ class SimEngine:
     Attributes:
         sent: How often the scheduler was told that each request's KV was sent.
         stats: The connector's counters, summed over workers and steps.
+        quarantined_blocks: What the gauge of that name would show.
     """
 
     def __init__(
@@ -85,6 +86,8 @@ class SimEngine:
         extra=None,
         async_scheduling=False,
         prepare=None,
+        port=None,
+        engine_id=None,
         env=None,
         **args,
     ):
@@ -103,15 +106,19 @@ class SimEngine:
             extra: More of the connector's settings.
             async_scheduling: The default on a GPU; the CPU platform turns it off.
             prepare: Called with each worker, where a real one loads the model.
+            port: The side channel's.
+            engine_id: The connector's, if it is not to be random.
             env: Environment variables.
             **args: More of vLLM's engine arguments.
         """
         self.model, self.layout, self.mode = model, Layout.parse(layout), mode
         self._replies, self.sent, self.stats = {}, Counter(), Counter()
+        self.quarantined_blocks = 0
         if role:
             args["kv_transfer_config"] = KVTransferConfig(
                 kv_connector=CONNECTORS[mode],
                 kv_role=role,
+                engine_id=engine_id,
                 kv_buffer_device="cpu",
                 kv_load_failure_policy=policy,
                 # A lease this long never ends, so only a reader can free blocks.
@@ -129,7 +136,7 @@ class SimEngine:
             | args
         )
         env = self.layout.env | (env or {})
-        env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
+        env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(port or free_port())
         if regroup is not None:
             env["VLLM_PP_KV_CACHE_GROUPING"] = str(int(regroup))
         if not isinstance(memory, list):
@@ -161,6 +168,8 @@ class SimEngine:
             if stats := output.kv_connector_stats:
                 self.stats.update({k: sum(values) for k, values in stats.data.items()})
             update(output)
+            if stats := self.scheduler.connector.get_kv_connector_stats():
+                (self.quarantined_blocks,) = stats.data["quarantined_blocks"]
 
         self.scheduler.connector.update_connector_output = watched
 
@@ -207,6 +216,18 @@ class SimEngine:
                     reply.finish_reason = str(output.finish_reason)
                     reply.params = output.kv_transfer_params
 
+    @property
+    def address(self):
+        """What a proxy knows of this engine before it has had any reply."""
+        connector = self.scheduler.connector.connector_scheduler
+        return {
+            "remote_engine_id": connector.engine_id,
+            "remote_host": connector.side_channel_host,
+            "remote_port": connector.side_channel_port,
+            "tp_size": self.layout.tp,
+            "pp_size": self.layout.pp,
+        }
+
     def stage(self, index):
         index %= self.layout.pp
         return [worker for worker in self.workers if worker.stage == index]
@@ -227,7 +248,7 @@ class SimEngine:
         for rank, data in served.items():
             payload = msgpack.decode(data)
             metadata = msgpack.decode(payload["agent_metadata_bytes"])
-            del metadata[name]
+            metadata.pop(name, None)
             payload["agent_metadata_bytes"] = msgpack.encode(metadata)
             served[rank] = msgpack.encode(payload)
 

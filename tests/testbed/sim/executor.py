@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -62,9 +61,6 @@ class SimExecutor(Executor):
         call = "initialize_from_config", (kv_cache_configs,)
         with groups.installed(), ThreadPoolExecutor(len(self.workers)) as pool:
             futures = [pool.submit(self._call, w, *call) for w in self.workers]
-        for error in (future.exception() for future in futures):
-            if error and not isinstance(error, threading.BrokenBarrierError):
-                raise error
         for future in futures:
             future.result()
 

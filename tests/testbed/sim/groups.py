@@ -53,8 +53,4 @@ def acting_for(worker, pipeline):
             value, src == worker.stage
         ),
     )
-    try:
-        yield
-    except BaseException:
-        pipeline.barrier.abort()
-        raise
+    yield

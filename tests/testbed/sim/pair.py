@@ -52,21 +52,28 @@ class Pair:
         self.run_for(50)
         return reply
 
-    def assert_transferred(self, reply, count=NEW_TOKENS):
-        """The decode leg gives the right tokens from KV that it did not compute."""
+    def assert_right(self, reply, count=NEW_TOKENS):
         self.run_until(lambda: reply.finish_reason)
         assert reply.tokens == toy.answer(reply.prompt, count)
+
+    def assert_transferred(self, reply, count=NEW_TOKENS):
+        """The decode leg gives the right tokens from KV that it did not compute."""
+        self.assert_right(reply, count)
         assert self.consumer.executor.first_computed[reply.id] == len(reply.prompt) - 1
 
     def assert_failed(self, reply):
         self.run_until(lambda: reply.finish_reason)
         assert (reply.finish_reason, reply.tokens) == ("error", [])
 
-    def assert_released(self, *prefilled):
-        """Both pools are whole again, and each prefill was freed exactly once."""
+    def assert_drained(self):
+        """Both pools are whole again."""
         self.run_until(
             lambda: not self.producer.used_blocks + self.consumer.used_blocks
         )
+
+    def assert_released(self, *prefilled):
+        """Both pools are whole again, and each prefill was freed exactly once."""
+        self.assert_drained()
         assert [self.producer.sent[reply.id] for reply in prefilled] == [1] * len(
             prefilled
         )
@@ -92,6 +99,4 @@ class Pair:
         prefilled = self.prefill(longer if has_state else prompt)
         prefilled.prompt = longer
         self.assert_transferred(self.decode(prefilled))
-        if self.producer.mode == "push":
-            self.producer.end_leases()  # It never hears of a full hit.
         self.assert_released(prefilled)

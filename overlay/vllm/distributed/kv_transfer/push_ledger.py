@@ -47,6 +47,11 @@ class PushLedger(Generic[Blocks]):
             return None
         return request_id, self._pushes[request_id].blocks
 
+    def decode_request_id(self, request_id: str) -> str | None:
+        """The decode request that a prefill is being sent to."""
+        push = self._pushes.get(request_id)
+        return push.decode_request_id if push else None
+
     def register(
         self,
         decode_request_id: str,

@@ -14,6 +14,9 @@ class TestbedPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls):
+        # They are built for AVX2, whatever else this CPU has.
+        torch.cpu._is_avx512_bf16_supported = lambda: False
+        torch.cpu._is_amx_tile_supported = lambda: False
         torch.ops.load_library(os.environ["STAGEWISE_TESTBED_KERNELS"])
 
     @classmethod

@@ -1,0 +1,134 @@
+"""Both sides of a push learn when it will not happen."""
+
+import time
+import uuid
+
+import pytest
+
+from tests.testbed.sim.engine import BLOCK_SIZE
+from tests.testbed.sim.pair import Pair, new_prompt
+
+
+def early_decode(engines, prompt, name):
+    """The decode leg as a proxy sends it without waiting for the prefill leg."""
+    params = engines.producer.address | {"remote_request_id": name}
+    return engines.consumer.submit(
+        prompt, params | {"do_remote_prefill": True}, 4, name
+    )
+
+
+def refuse(*_, **__):
+    raise OSError("the network card is gone")
+
+
+@pytest.mark.parametrize("call", ["make_prepped_xfer", "transfer"])
+def test_a_failed_write_is_reported(pair, call):
+    engines = pair("1x2", "2x2", mode="push")
+    engines.assert_serves(new_prompt(10))
+    agent = engines.producer.stage(1)[0].connector.connector_worker.nixl_wrapper
+    setattr(agent, call, refuse)
+    engines.assert_failed(engines.decode(engines.prefill(new_prompt(100))))
+    engines.assert_drained()
+    delattr(agent, call)
+    engines.assert_serves(new_prompt(100))
+
+
+def test_a_failed_handshake_in_reverse_is_reported(pair):
+    engines = pair("1x2", "1x2", mode="push")
+    scheduler = engines.consumer.scheduler.connector.connector_scheduler
+    scheduler.side_channel_port = engines.producer.address["remote_port"]
+    engines.assert_failed(engines.decode(engines.prefill(new_prompt(100))))
+    engines.assert_drained()
+
+
+def test_an_early_abort_frees_the_prefill(pair):
+    engines = pair("2x2", "1x3", mode="push")
+    prefilled = engines.prefill(new_prompt(100))
+    engines.consumer.abort(engines.decode(prefilled))
+    engines.assert_released(prefilled)
+
+
+def test_a_full_hit_frees_a_prefill_that_ends_later(pair):
+    engines = pair("1x2", "1x2", mode="push")
+    prompt, name = new_prompt(2 * BLOCK_SIZE), uuid.uuid4().hex
+    engines.assert_serves(prompt)
+    params = engines.producer.address | {"remote_request_id": name}
+    params |= {"do_remote_prefill": True, "remote_num_tokens": len(prompt)}
+    reply = engines.consumer.submit([*prompt, 1], params, 4, name)
+    engines.assert_transferred(reply)
+    engines.assert_released(engines.prefill(prompt, name))
+
+
+def test_an_aborted_registration_does_not_take_the_retrys_prefill(pair):
+    engines = pair("1x1", "2x2", mode="push")
+    engines.assert_serves(new_prompt(10))
+    prompt, name = new_prompt(100), uuid.uuid4().hex
+    aborted = early_decode(engines, prompt, name)
+    engines.run_for(100)
+    engines.consumer.abort(aborted)
+    engines.assert_drained()
+    prefilled = engines.prefill(prompt, name)
+    engines.run_for(100)
+    engines.assert_transferred(early_decode(engines, prompt, name))
+    engines.assert_released(prefilled)
+
+
+def test_a_registration_whose_prefill_never_comes(pair):
+    engines = pair("1x2", "1x2", mode="push", extra={"kv_transfer_timeout": 1})
+    prompt, name = new_prompt(100), uuid.uuid4().hex
+    engines.assert_failed(early_decode(engines, prompt, name))
+    engines.assert_drained()
+    engines.prefill(prompt, name)
+    engines.run_for(100)
+    caches = engines.consumer.workers[0].caches.values()
+    assert not any(cache.any() for cache in caches)
+
+
+def test_a_prefill_that_is_queued_for_longer_than_the_timeout(pair):
+    engines = pair("1x1", "1x2", mode="push", extra={"kv_transfer_timeout": 1})
+    engines.assert_serves(new_prompt(10))
+    scheduler, name = engines.producer.scheduler, uuid.uuid4().hex
+    budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
+    prefilled = engines.producer.submit(
+        new_prompt(100), {"do_remote_decode": True}, 1, name
+    )
+    reply = early_decode(engines, prefilled.prompt, name)
+    engines.run_for(2500)
+    assert not prefilled.finish_reason
+    scheduler.max_num_scheduled_tokens = budget
+    engines.assert_transferred(reply)
+
+
+def test_two_engines_push_to_each_other(pair):
+    engines = pair("1x2", "2x1", mode="push")
+    for _ in range(2):
+        engines.assert_serves(new_prompt(100))
+        engines = Pair(engines.consumer, engines.producer)
+
+
+@pytest.mark.matrix
+def test_a_registration_must_be_fresh(pair):
+    """Its consumer may have been cut off, and have taken the producer for dead."""
+    engines = pair("1x1", "1x1", mode="push")
+    engines.assert_serves(new_prompt(10))
+    prompt, name = new_prompt(100), uuid.uuid4().hex
+    reply = early_decode(engines, prompt, name)
+    engines.run_for(100)
+    time.sleep(5.2)
+    alone = Pair(engines.producer, engines.producer)
+    alone.prefill(prompt, name)
+    alone.run_for(100)
+    assert engines.producer.used_blocks == 4
+    engines.assert_transferred(reply)
+
+
+def test_samples_that_each_have_a_prefill(pair):
+    engines = pair("1x1", "1x2", mode="push")
+    params = engines.producer.address | {"do_remote_prefill": True}
+    params["remote_request_id"] = "shared"
+    prompt, names = new_prompt(100), ["0_shared", "1_shared"]
+    replies = [engines.consumer.submit(prompt, params, 4, name) for name in names]
+    prefilled = [engines.prefill(prompt, name) for name in names]
+    for reply in replies:
+        engines.assert_right(reply)
+    engines.assert_released(*prefilled)

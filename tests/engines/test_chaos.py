@@ -1,0 +1,45 @@
+"""Whatever breaks, a request gets the right tokens or an error, and no block leaks."""
+
+import pytest
+
+from tests.testbed import trees
+from tests.testbed.chaos import FAULTS, Chaos
+
+slow = pytest.mark.slow
+FREEZE, PARTITION, KILL = (fault for fault in FAULTS if fault[1] == "producer")
+
+
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize(
+    ("mode", "count", "faults"),
+    [
+        pytest.param("pull", 100, [FREEZE, PARTITION], id="short-pull"),
+        pytest.param("push", 100, [FREEZE, KILL], id="short-push"),
+        pytest.param("pull", 2000, FAULTS, id="full-pull", marks=slow),
+        pytest.param("push", 2000, FAULTS, id="full-push", marks=slow),
+    ],
+)
+def test_chaos(tmp_path, capsys, mode, count, faults):
+    report = Chaos(tmp_path, mode).run(count, faults)
+    with capsys.disabled():
+        print(f"\n{report}")
+    assert report.violations == []
+    assert report.outcomes["right", "calm"] > 0.75 * count
+    assert report.outcomes["error", "in a window"]
+    if faults == FAULTS:
+        assert report.preemptions and report.outcomes["error on retry", "calm"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("guard", "mode", "faults", "violation"),
+    [
+        ("nixl-confirm-reads", "pull", [], "wrong on retry"),
+        ("nixl-transfer-timeout", "pull", [FREEZE], "no deadline ended a load"),
+        ("nixl-push-faults", "push", [], "unanswered on retry"),
+    ],
+)
+def test_chaos_fails_without_a_guard(tmp_path, guard, mode, faults, violation):
+    tree = trees.patched_tree(without=[guard])
+    report = Chaos(tmp_path, mode, tree=tree).run(40 if mode == "push" else 150, faults)
+    assert violation in str(report.violations)
