@@ -159,12 +159,7 @@ def test_preemption_on_the_producer(pair, prefill, decode):
 @pytest.mark.parametrize("policy", ["fail", "recompute"])
 def test_one_failed_stage_leaves_the_blocks_to_the_lease(pair, policy):
     engines = warm_pair(pair, "1x1", "1x3", policy=policy)
-
-    def refuse(*_, **__):
-        raise OSError("the network card is gone")
-
-    broken = engines.consumer.stage(1)[0].connector.connector_worker
-    broken.nixl_wrapper.make_prepped_xfer = refuse
+    engines.consumer.break_nixl(1)
     prefilled = engines.prefill(new_prompt(100))
     reply = engines.decode(prefilled)
     if policy == "fail":

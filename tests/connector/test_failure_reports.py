@@ -5,12 +5,7 @@ from tests.testbed.sim.pair import new_prompt
 
 def test_a_failure_is_counted_and_logged(pair, vllm_log):
     engines = pair("1x3", "1x2")
-
-    def refuse(*_, **__):
-        raise OSError("the network card is gone")
-
-    broken = engines.consumer.stage(1)[0].connector.connector_worker
-    broken.nixl_wrapper.make_prepped_xfer = refuse
+    engines.consumer.break_nixl(1)
     prefilled = engines.prefill(new_prompt(100))
     reply = engines.decode(prefilled)
     engines.assert_failed(reply)

@@ -53,7 +53,8 @@ def test_a_frozen_producer(frozen, mode, policy):
 def test_later_requests_do_not_join_the_quarantine(frozen, mode):
     engines, first, second = frozen(mode, prefills=2)
     engines.assert_failed(engines.decode(first))
-    time.sleep(2.1)
+    later = time.monotonic() + 3
+    engines.run_until(lambda: time.monotonic() > later)
     engines.assert_failed(engines.decode(second))
     engines.run_until(lambda: engines.consumer.used_blocks == 4)
     assert engines.consumer.stats["failure:peer_stalled"]

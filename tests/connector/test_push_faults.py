@@ -17,19 +17,14 @@ def early_decode(engines, prompt, name):
     )
 
 
-def refuse(*_, **__):
-    raise OSError("the network card is gone")
-
-
 @pytest.mark.parametrize("call", ["make_prepped_xfer", "transfer"])
 def test_a_failed_write_is_reported(pair, call):
     engines = pair("1x2", "2x2", mode="push")
     engines.assert_serves(new_prompt(10))
-    agent = engines.producer.stage(1)[0].connector.connector_worker.nixl_wrapper
-    setattr(agent, call, refuse)
+    mend = engines.producer.break_nixl(1, call)
     engines.assert_failed(engines.decode(engines.prefill(new_prompt(100))))
     engines.assert_drained()
-    delattr(agent, call)
+    mend()
     engines.assert_serves(new_prompt(100))
 
 

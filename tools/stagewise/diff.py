@@ -6,12 +6,12 @@ byte-order mark.
 
 import codecs
 import difflib
+import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 _HUNK_HEADER = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
-_LINE = re.compile(rb"[^\n]*\n|[^\n]+")
 _IGNORED_HEADERS = (
     b"index ",
     b"new file mode 100644",
@@ -127,7 +127,7 @@ def normalize(text: bytes) -> bytes:
 
 def split_lines(text: bytes) -> list[bytes]:
     """Split after each LF only. `splitlines` also splits at a lone CR."""
-    return _LINE.findall(text)
+    return io.BytesIO(text).readlines()
 
 
 def _find(hunk: Hunk, before: list[bytes], keys: list[bytes | None]) -> int | None:
@@ -136,13 +136,15 @@ def _find(hunk: Hunk, before: list[bytes], keys: list[bytes | None]) -> int | No
     # A hunk that was cut short by either end of the file must stay at that end.
     low = last if hunk.lines[-1][0] != _KEEP else 0
     high = 0 if hunk.old_start <= 1 else last
+    starts, wanted = range(max(low, 0), min(high, last) + 1), hunk.new_start - 1
+    if wanted in starts and keys[wanted : wanted + len(before)] == before:
+        return wanted
     matches = [
         start
-        for start in range(max(low, 0), min(high, last) + 1)
+        for start in starts
         if not before
         or (keys[start] == before[0] and keys[start : start + len(before)] == before)
     ]
-    wanted = hunk.new_start - 1
     return min(matches, key=lambda start: (abs(start - wanted), -start), default=None)
 
 

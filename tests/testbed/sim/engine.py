@@ -252,6 +252,12 @@ class SimEngine:
             payload["agent_metadata_bytes"] = msgpack.encode(metadata)
             served[rank] = msgpack.encode(payload)
 
+    def break_nixl(self, stage, call="make_prepped_xfer"):
+        """Make a call fail on a stage's first worker. Returns a function to mend it."""
+        agent = self.stage(stage)[0].connector.connector_worker.nixl_wrapper
+        setattr(agent, call, Mock(side_effect=OSError("the network card is gone")))
+        return lambda: delattr(agent, call)
+
     def end_leases(self):
         for worker in self.workers:
             leases = worker.connector.connector_worker._reqs_to_send
