@@ -68,7 +68,10 @@ def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
     with pytest.raises(requests.HTTPError, match="500"):
         consumer.complete(case.prompt, outside)
     assert f"outside its pool of {producer.num_blocks} blocks" in consumer.log
-    assert pairs.is_right(consumer.complete(pairs.decoy_for(case.prompt), params), case)
+    reply = pairs.disaggregate(
+        producer, consumer, case.prompt, pairs.decoy_for(case.prompt)
+    )
+    assert pairs.is_right(reply, case)
     pairs.assert_released(producer)
 
 

@@ -30,8 +30,8 @@ CLIENTS = 6
 TIMEOUT, LEASE, FAULT_SECONDS = 5, 12, 8
 # How long a client waits before it counts a request as unanswered.
 PATIENCE = 30
-# Slow enough that a transfer lasts.
-_MEGABITS = 600
+# Megabits: slow enough that transfers queue up for a fault to hit, and otherwise.
+_SLOW, _FAST = 8, 2000
 # More bytes than anything but KV puts on the wire in a tenth of a second.
 _IN_FLIGHT = 30_000
 # A long answer outgrows its blocks, and so the decoder's small pool.
@@ -121,7 +121,7 @@ class Chaos:
         extra = {"kv_transfer_timeout": TIMEOUT, "kv_lease_duration": LEASE}
         sides = zip(("producer", "consumer"), self._layouts, (48, 14))
         for side, layout, blocks in sides:
-            self._hosts[side] = host = stack.enter_context(Host(side, _MEGABITS))
+            self._hosts[side] = host = stack.enter_context(Host(side))
             engine = Engine(
                 self._model,
                 layout,
@@ -212,19 +212,19 @@ class Chaos:
         self._report.problems.append(f"no transfer was hit: {', '.join(fault)}")
 
     def _strike(self, kind, side):
-        """Returns how many bytes of KV were still to cross the wire."""
+        """Returns how many bytes of KV crossed the wire just after the fault."""
         engine, host = self._engines[side], self._hosts[side]
         root = psutil.Process(engine.process.pid)
         workers = [each for each in root.children(True) if "Worker" in each.name()]
         worker = random.Random(len(self._windows)).choice(workers)
         self._count_preemptions(side if kind == "kill" else None)
         wire = self._hosts["producer"]
-        give_up = time.monotonic() + PATIENCE
-        while time.monotonic() < give_up:
+        opened, busy = time.monotonic(), 0
+        wire.throttle(_SLOW)
+        while busy < 5 and time.monotonic() < opened + PATIENCE:
             before = wire.bytes_sent
-            time.sleep(0.003)
-            if wire.bytes_sent - before > 100_000:
-                break
+            time.sleep(0.1)
+            busy = busy + 1 if wire.bytes_sent - before > _IN_FLIGHT else 0
 
         start = time.monotonic()
         if kind == "partition":
@@ -234,21 +234,23 @@ class Chaos:
             for each in workers if kind == "kill" else [worker]:
                 each.suspend()
         sent = wire.bytes_sent
-        time.sleep(0.005 if kind == "kill" else 0.1)
+        time.sleep(0.1)
         in_flight = wire.bytes_sent - sent
 
         if kind == "kill":
             engine.stop()
+            wire.throttle(_FAST)
             engine.start()
             engine.wait()
             if not any(began < start < ended for began, ended, _ in self._given_up):
                 in_flight = 0
         else:
+            wire.throttle(_FAST)
             time.sleep(FAULT_SECONDS)
             ended = (e for _, e, how in self._given_up if how == "error")
             if (
                 (kind, side) != ("freeze", "consumer")
-                and max(ended, default=0) < start + TIMEOUT
+                and max(ended, default=0) < start + TIMEOUT / 2
                 and in_flight > _IN_FLIGHT
             ):
                 self._report.problems.append(
@@ -257,7 +259,7 @@ class Chaos:
             host.connect()
             worker.resume()
         self._settle(f"after {kind}, {side}")
-        self._windows.append((start, time.monotonic()))
+        self._windows.append((opened, time.monotonic()))
         self._running.set()
         return in_flight
 

@@ -27,7 +27,7 @@ class Host:
         env: What vLLM needs to know there.
     """
 
-    def __init__(self, name, megabits=None):
+    def __init__(self, name):
         if not os.environ.get("STAGEWISE_TESTBED_ISOLATED"):
             pytest.skip("several hosts need a network namespace")
         number = next(_numbers)
@@ -48,11 +48,9 @@ class Host:
         for link in ("lo", "eth0"):
             _run(*self.prefix, "ip", "link", "set", link, "up")
         _run(*self.prefix, "ip", "route", "add", "default", "via", router)
-        if megabits:
-            shape = ("rate", f"{megabits}mbit", "burst", "256k", "limit", "16m")
-            _run(
-                *self.prefix, "tc", "qdisc", "add", "dev", "eth0", "root", "tbf", *shape
-            )
+        # Small buffers, so that a transfer cannot outlive its process in the kernel.
+        limits = "echo 4096 65536 262144 > /proc/sys/net/ipv4/tcp_wmem"
+        _run(*self.prefix, "sh", "-c", limits)
         self.connect()
         self.env = {
             "GLOO_SOCKET_IFNAME": "eth0",
@@ -68,6 +66,11 @@ class Host:
         stop_process_tree(self._holder)
         with contextlib.suppress(OSError):
             self._holder.stdout.close()
+
+    def throttle(self, megabits):
+        """Limit what this host sends in a second."""
+        shape = ("tbf", "rate", f"{megabits}mbit", "burst", "128k", "limit", "16m")
+        _run(*self.prefix, "tc", "qdisc", "replace", "dev", "eth0", "root", *shape)
 
     def connect(self, connected=True):
         """Pass on what this host sends to others, or lose it without a word."""
