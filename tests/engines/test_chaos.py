@@ -41,5 +41,5 @@ def test_chaos(tmp_path, capsys, mode, count, faults):
 )
 def test_chaos_fails_without_a_guard(tmp_path, guard, mode, faults, violation):
     tree = trees.patched_tree(without=[guard])
-    report = Chaos(tmp_path, mode, tree=tree).run(40 if mode == "push" else 150, faults)
+    report = Chaos(tmp_path, mode, tree=tree).run(150, faults)
     assert violation in str(report.violations)
