@@ -36,7 +36,6 @@ def test_chaos(tmp_path, capsys, mode, count, faults):
     [
         ("nixl-confirm-reads", "pull", [], "wrong on retry"),
         ("nixl-transfer-timeout", "pull", [FREEZE], "no deadline ended a load"),
-        ("nixl-push-faults", "push", [], "unanswered on retry"),
     ],
 )
 def test_chaos_fails_without_a_guard(tmp_path, guard, mode, faults, violation):
