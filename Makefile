@@ -12,7 +12,8 @@ MARKS := not slow
 
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
-	test-engines test-upstream test-packaging test-series bench testbed edit export lock
+	test-engines test-infinistore test-upstream test-packaging test-series bench \
+	testbed edit export lock
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -36,7 +37,7 @@ quick: lint ## the checks for an edit loop
 test: lint test-tools test-connector test-upstream test-packaging test-engines test-series ## what CI runs
 
 test-full: MARKS :=
-test-full: test ## the same, with the slow matrices
+test-full: test test-infinistore ## the same, with the slow matrices and InfiniStore
 
 lint: $(TOOLS) ## ruff and mypy
 	$(BIN)/ruff check
@@ -55,6 +56,10 @@ test-connector: $(TOOLS) ## the connector over real NIXL, with no model
 
 test-engines: $(TOOLS) ## full engines against transformers
 	$(TESTBED) run pytest -v -m '$(MARKS)' tests/engines
+
+test-infinistore: $(TOOLS) ## the store against real InfiniStore and Redis
+	$(TESTBED) guest
+	$(TESTBED) run pytest -v tests/infinistore
 
 test-upstream: $(TOOLS) ## vLLM's own tests
 	$(BIN)/pytest -q -m '$(MARKS)' tests/upstream

@@ -6,7 +6,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-_NEED_VLLM = {"connector", "engines"}
+_NEED_VLLM = {"connector", "engines", "infinistore"}
 
 
 def pytest_collect_directory(path, parent):

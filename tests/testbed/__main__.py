@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from stagewise.errors import StagewiseError
-from tests.testbed import provision, sandbox, trees
+from tests.testbed import guest_files, provision, sandbox, trees
 from tests.testbed.cache import SetupError
 
 
@@ -18,6 +18,10 @@ def _demo(args):
 
     command = ["python", "-m", demo.__name__, *demo.download_model()]
     return sandbox.run(command, trees.patched_tree())
+
+
+def _guest(args):
+    guest_files.prepare()
 
 
 def main():
@@ -42,6 +46,7 @@ def main():
             "print the path of vLLM's sdist",
             lambda _: print(provision.source()),
         ),
+        ("guest", "fetch what InfiniStore's guest needs", _guest),
         ("lock", "compile requirements/*.in", lambda _: provision.lock()),
     ]:
         commands.add_parser(name, help=description).set_defaults(action=action)

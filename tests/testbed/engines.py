@@ -196,6 +196,13 @@ class Engine:
         assert found, f"no metric named {name}"
         return found
 
+    def counter(self, name, **labels):
+        """Like `metric`, for one that appears only when it first counts."""
+        try:
+            return self.metric(f"{name}_total", **labels)
+        except AssertionError:
+            return 0
+
     def metric(self, name, **labels):
         matching = (s for s in self.samples(name) if labels.items() <= s.labels.items())
         return sum(sample.value for sample in matching)

@@ -25,6 +25,7 @@ class Host:
     Attributes:
         prefix: Put before a command, runs it on the host.
         env: What vLLM needs to know there.
+        router: An address of the sandbox, which all hosts can reach.
     """
 
     def __init__(self, name):
@@ -33,6 +34,7 @@ class Host:
         number = next(_numbers)
         self.name, self._link = name, f"host{number}"
         router, self.ip = f"10.77.{number}.1", f"10.77.{number}.2"
+        self.router = router
         self._holder = subprocess.Popen(
             ["unshare", "--net", "--uts", "--mount", "sh", "-c", _SET_UP, name],
             stdout=subprocess.PIPE,

@@ -95,6 +95,7 @@ _KINDS = {
         "linear_value_head_dim": 64,
     },
 }
+_KINDS["mla-8"] = _KINDS["mla"] | {"num_hidden_layers": 8, "first_k_dense_replace": 8}
 # vLLM's CPU kernels for these take nothing wider.
 _BFLOAT16 = {"qwen3-next"}
 # For logprobs, by whether the engine computes in bfloat16. In float32 only the order
@@ -107,6 +108,7 @@ _ENGINE_ARGS = {
         '--compilation-config={"custom_ops": ["none"]}',
     ],
 }
+_ENGINE_ARGS["mla-8"] = _ENGINE_ARGS["mla"]
 
 
 class Case(NamedTuple):

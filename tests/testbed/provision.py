@@ -15,9 +15,12 @@ _PLUGIN = Path(__file__).with_name("plugin")
 _REQUIREMENTS = CHECKOUT / "requirements" / "testbed.txt"
 # Its metadata asks for a CUDA 12 twin of nixl-cu13 that is not published.
 _NIXL = "nixl==1.5.2"
+# aibrix-kvcache asks for these, for parts that the connector does not use. netifaces
+# has no wheel.
+_UNUSED = ("asyncio", "netifaces", "pyroscope-io", "rocksdict")
 
 
-def _uv(*args, **options):
+def uv(*args, **options):
     run(sys.executable, "-m", "uv", *args, **options)
 
 
@@ -45,9 +48,9 @@ def environment():
 
     def build(folder):
         require_build_machine()
-        _uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
+        uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
         install = ["pip", "install", "--no-deps", "--python", folder]
-        _uv(*install, "--requirement", _REQUIREMENTS, _NIXL)
+        uv(*install, "--requirement", _REQUIREMENTS, _NIXL)
 
     inputs = [_REQUIREMENTS, _NIXL, sys.version, sys.base_prefix]
     return cached("env", inputs, build, "Installing vLLM's dependencies (7 GB)")
@@ -62,7 +65,7 @@ def stock_tree():
 
     def build(folder):
         install = ["pip", "install", "--no-deps", "--python", environment()]
-        _uv(*install, "--target", folder, f"vllm=={VLLM_VERSION}")
+        uv(*install, "--target", folder, f"vllm=={VLLM_VERSION}")
 
     return cached("stock", [VLLM_VERSION], build, "Installing the vLLM wheel")
 
@@ -86,11 +89,15 @@ def plugin():
     def build(folder):
         source = shutil.copytree(_PLUGIN, folder / "source")
         install = ["pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
-        _uv(*install, "--python", sys.executable, "--target", folder, source)
+        uv(*install, "--python", sys.executable, "--target", folder, source)
         shutil.rmtree(source)
 
     inputs = [_PLUGIN / "pyproject.toml", *sorted(_PLUGIN.glob("*/*.py"))]
     return cached("plugin", inputs, build)
+
+
+def _without(*packages):
+    return [f"--no-emit-package={name}" for name in packages]
 
 
 def lock():
@@ -98,8 +105,13 @@ def lock():
     pin = ["pip", "compile", "--quiet", "--no-header", "--no-annotate"]
     folder = CHECKOUT / "requirements"
     dev = ["--universal", "--python-version=3.10", "dev.in", "-o", "dev.txt"]
-    _uv(*pin, *dev, cwd=folder)
+    uv(*pin, *dev, cwd=folder)
     # With Triton installed, vLLM would choose kernels that need a GPU.
     testbed = ["--universal", "--python-version=3.11", "--no-emit-package=triton"]
     inputs = [source() / "requirements" / "common.txt", "testbed.in"]
-    _uv(*pin, *testbed, *inputs, "-o", _REQUIREMENTS, cwd=folder)
+    uv(*pin, *testbed, *_without(*_UNUSED), *inputs, "-o", _REQUIREMENTS, cwd=folder)
+    store = ["--python-platform=linux", "--python-version=3.12", "store.in"]
+    store += _without(*_UNUSED, "triton")
+    uv(*pin, *store, "-o", CHECKOUT / "deploy/image/store.txt", cwd=folder)
+    server = ["--python-version=3.11", "infinistore-server.in", "--excludes=-"]
+    uv(*pin, *server, "-o", "infinistore-server.txt", cwd=folder, input=b"torch")

@@ -21,6 +21,8 @@ _SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
     # Everything talks over loopback.
     "GLOO_SOCKET_IFNAME": "lo",
+    # Where the system has libibverbs too, NIXL's own copy crashes Python at exit.
+    "UCX_MODULES": "^ib,rdmacm",
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp,self",
     "VLLM_HOST_IP": "127.0.0.1",

@@ -181,8 +181,8 @@ class SimEngine:
         # The side channel takes a second to notice.
         threading.Thread(target=self.scheduler.shutdown).start()
 
-    def submit(self, prompt, params=None, max_tokens=4, name=None):
-        """Queue a request. Both legs of one request share a name."""
+    def submit(self, prompt, params=None, max_tokens=4, name=None, **fields):
+        """Queue a request, with more fields. Both legs of one request share a name."""
         reply = Reply(f"{name or uuid.uuid4().hex}-{uuid.uuid4().hex[:8]}", prompt)
         sampling = SamplingParams(
             max_tokens=max_tokens,
@@ -195,9 +195,12 @@ class SimEngine:
             sampling_params=sampling,
             pooling_params=None,
             block_hasher=self.core.request_block_hasher,
+            **fields,
         )
         self._replies[reply.id] = reply
         self.core.add_request(request)
+        # They are in its hashes by now, and there is no encoder to run them.
+        request.mm_features = []
         return reply
 
     def abort(self, reply):

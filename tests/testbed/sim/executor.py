@@ -24,9 +24,11 @@ class SimExecutor(Executor):
 
     Attributes:
         first_computed: By request, the first position that this engine computed.
+        offloads: Whether the connector reads blocks that the scheduler has freed.
     """
 
     supports_pp = True
+    offloads = False
 
     def __init__(self, vllm_config, model, memory, prepare=None):
         """`memory` is in bytes by stage; `prepare` is called with each new worker."""
@@ -72,11 +74,13 @@ class SimExecutor(Executor):
         pass
 
     def execute_model(self, scheduler_output, non_block=False):
+        if self.kv_output_aggregator:
+            step = pickle.dumps(scheduler_output)
+            self.collective_rpc("receive_step", args=(step, self.offloads))
         sampled = self._run_model(scheduler_output)
         output = ModelRunnerOutput([*sampled], [*sampled.values()])
         if self.kv_output_aggregator:
-            step = pickle.dumps(scheduler_output)
-            outputs = self.collective_rpc("connector_step", args=(step,))
+            outputs = self.collective_rpc("connector_step")
             output = self.kv_output_aggregator.aggregate(
                 [output, *itertools.chain(*outputs)]
             )

@@ -40,7 +40,8 @@ def _backend(kernel_block):
 
         @classmethod
         def supported_kv_cache_layouts(cls):
-            return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC)
+            first = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
+            return tuple(dict.fromkeys([*first, *KVCacheLayout]))
 
     return Backend
 

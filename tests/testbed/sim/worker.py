@@ -41,6 +41,8 @@ class Worker:
         self.layers = model.layers(span, stage == pp - 1, rank, tp)
         self.vllm_config = own = copy.copy(config)
         own.cache_config = copy.copy(config.cache_config)
+        own.parallel_config = copy.copy(config.parallel_config)
+        own.parallel_config.rank = self.index
         own.compilation_config = copy.copy(config.compilation_config)
         own.compilation_config.static_forward_context = self.layers
 
@@ -113,19 +115,28 @@ class Worker:
         ]
         return all(results)
 
-    def connector_step(self, pickled_step):
+    def receive_step(self, pickled_step, flush):
+        """With `flush`, the connector saves blocks before the model reuses them."""
+        self._backlog.append(step := pickle.loads(pickled_step))
+        if flush:
+            self.connector.handle_preemptions(step.kv_connector_metadata)
+
+    def connector_step(self):
         """The connector's outputs for this step and any that were put off."""
-        self._backlog.append(pickled_step)
         steps = [] if self.lagging else self._backlog
-        outputs = [self._hooks.no_forward(pickle.loads(step)) for step in steps]
+        outputs = [self._hooks.no_forward(step) for step in steps]
         steps.clear()
         return outputs
 
     def shutdown(self):
         if self.connector:
-            nixl = self.connector.connector_worker
-            nixl._handshake_initiation_executor.shutdown(cancel_futures=True)
+            parts = getattr(self.connector, "sub_connectors", [self.connector])
+            halves = [part.connector_worker for part in parts]
+            nixl = [half for half in halves if hasattr(half, "nixl_wrapper")]
+            for half in nixl:
+                half._handshake_initiation_executor.shutdown(cancel_futures=True)
             self.connector.shutdown()
             # Closes the agent's sockets now, whoever still refers to the worker.
-            nixl.nixl_wrapper = None
+            for half in nixl:
+                half.nixl_wrapper = None
         self.caches = {}

@@ -1,6 +1,7 @@
 """vLLM plugins that let the CUDA wheel serve on a CPU. They fix nothing in vLLM."""
 
 import functools
+import os
 import sys
 
 _POLL_MICROSECONDS = 10_000
@@ -8,6 +9,14 @@ _POLL_MICROSECONDS = 10_000
 
 def platform():
     return "stagewise_testbed.cpu.TestbedPlatform"
+
+
+def copy_engine():
+    """Fake CUDA's copies, in engines that offload."""
+    if os.environ.get("STAGEWISE_TESTBED_COPY_ENGINE"):
+        from stagewise_testbed import fake_cuda
+
+        fake_cuda.install()
 
 
 @functools.cache

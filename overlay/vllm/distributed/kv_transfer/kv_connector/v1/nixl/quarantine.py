@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class QuarantineChanges(KVConnectorWorkerMetadata):  # type: ignore[misc]
+class QuarantineChanges(KVConnectorWorkerMetadata):
     """By request, the change in the number of workers that may still be written to.
 
     A worker must add itself no later than it reports the receive as finished.

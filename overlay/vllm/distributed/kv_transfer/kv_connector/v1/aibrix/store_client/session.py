@@ -1,0 +1,172 @@
+# SPDX-License-Identifier: Apache-2.0
+# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
+"""Serves one engine process: moves chunks between its slots and the store."""
+
+import asyncio
+import itertools
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from aibrix_kvcache.memory import ExternalMemoryRegion
+
+from .backends import Backend, settle
+from .cluster import Cluster
+from .messages import (
+    CORRUPT,
+    MAX_ROOTS_PER_REQUEST,
+    MISSING,
+    Part,
+    Reply,
+    Request,
+    Setup,
+    StoreError,
+)
+from .objects import MARKER, TRAILER_BYTES, seal, unseal
+
+
+@dataclass(frozen=True)
+class _Object:
+    """A part, and the place in the slab from which it is sent."""
+
+    part: Part
+    region: Any
+    data: memoryview
+    payload: Any
+
+
+def _size(part: Part) -> int:
+    return math.prod(part.shape) + TRAILER_BYTES
+
+
+class Session:
+    def __init__(self, setup: Setup, slots: Any) -> None:
+        """`slots` is the worker's host memory, as a buffer."""
+        self._setup, self._slots = setup, slots
+        markers = [Part(MARKER, 0, (0,), (1,))] * MAX_ROOTS_PER_REQUEST
+        groups = [*setup.parts_by_group, markers]
+        size = max(sum(map(_size, parts)) for parts in groups)
+        self._slab = torch.zeros(size, dtype=torch.uint8)
+        *self._groups, self._markers = ([*self._place(parts)] for parts in groups)
+        self._cluster = Cluster(setup, self._slab)
+        self._turns = asyncio.Semaphore(setup.settings.num_threads)
+
+    def _place(self, parts: Sequence[Part]) -> Iterator[_Object]:
+        at = 0
+        for part in sorted(parts, key=_size):
+            data = self._slab.numpy()[at : at + _size(part)]
+            payload = data[:-TRAILER_BYTES].reshape(part.shape)
+            region = ExternalMemoryRegion(self._slab, at, len(data))
+            yield _Object(part, region, data.data, payload)
+            at += len(data)
+
+    async def serve(self, request: Request) -> Reply:
+        self._cluster.drop_former_members()
+        # Leave time to answer: a server that is not there need not end the session.
+        deadline = time.monotonic() + request.seconds / 2
+        reply = Reply()
+        try:
+            if request.op in ("save", "fetch"):
+                backend = self._cluster.holder(request.roots[0], deadline)
+                move = self._save if request.op == "save" else self._fetch
+                await move(backend, request, reply)
+            else:
+                await self._serve_markers(request, reply, deadline)
+        except StoreError as error:
+            reply.cause, reply.message = error.cause, str(error)
+        return reply
+
+    async def _serve_markers(
+        self, request: Request, reply: Reply, deadline: float
+    ) -> None:
+        async def one(index: int, root: bytes) -> None:
+            backend = self._cluster.holder(root, deadline)
+            name, marker = root + MARKER, self._markers[index]
+            if request.op == "mark":
+                seal(name, marker.data)
+                await backend.put([name], [marker.region])
+            elif request.op == "unmark":
+                await backend.delete(name)
+            elif not await self._is_marked(backend, name, marker):
+                return
+            reply.done[index] = True
+
+        reply.done = [False] * len(request.roots)
+        await settle(itertools.starmap(one, enumerate(request.roots)))
+
+    async def _is_marked(self, backend: Backend, name: bytes, marker: _Object) -> bool:
+        """Reads the marker, as only a read keeps it from being evicted."""
+        try:
+            await backend.get([name], [marker.region])
+        except StoreError as error:
+            if error.cause in (MISSING, CORRUPT):
+                return False
+            raise
+        return unseal(name, marker.data) is not None
+
+    def _in_slot(self, slot: int, part: Part) -> Any:
+        offset = slot * self._setup.slot_bytes + part.offset
+        return np.ndarray(part.shape, np.uint8, self._slots, offset, part.strides)
+
+    async def _in_batches(
+        self,
+        objects: Sequence[_Object],
+        move: Callable[[Sequence[_Object]], Awaitable[None]],
+    ) -> int:
+        async def in_turn(batch: Sequence[_Object]) -> None:
+            async with self._turns:
+                await move(batch)
+
+        step, batches = self._setup.settings.batch_size, []
+        for _, run in itertools.groupby(objects, lambda each: len(each.data)):
+            alike = list(run)
+            batches += [alike[i : i + step] for i in range(0, len(alike), step)]
+        await settle(map(in_turn, batches))
+        return sum(len(each.data) for each in objects)
+
+    async def _save(self, backend: Backend, request: Request, reply: Reply) -> None:
+        (root,) = request.roots
+
+        def pack(batch: Sequence[_Object]) -> None:
+            for each in batch:
+                each.payload[...] = self._in_slot(request.slot, each.part)
+                seal(root + each.part.id, each.data, request.empty_blocks)
+
+        async def send(batch: Sequence[_Object]) -> None:
+            await asyncio.to_thread(pack, batch)
+            names = [root + each.part.id for each in batch]
+            await backend.put(names, [each.region for each in batch])
+
+        mine = [
+            each
+            for each in self._groups[request.group]
+            if root[0] % each.part.num_writers == each.part.writer_index
+        ]
+        name, marker = root + MARKER, self._markers[0]
+        if mine and (
+            request.overwrite or not await self._is_marked(backend, name, marker)
+        ):
+            reply.num_bytes = await self._in_batches(mine, send)
+
+    async def _fetch(self, backend: Backend, request: Request, reply: Reply) -> None:
+        (root,) = request.roots
+        empty_blocks = {0}
+
+        def unpack(batch: Sequence[_Object]) -> None:
+            for each in batch:
+                if (empty := unseal(root + each.part.id, each.data)) is None:
+                    raise StoreError(CORRUPT, f"{backend.name} has a corrupt object")
+                empty_blocks.add(empty)
+                self._in_slot(request.slot, each.part)[...] = each.payload
+
+        async def receive(batch: Sequence[_Object]) -> None:
+            names = [root + each.part.id for each in batch]
+            await backend.get(names, [each.region for each in batch])
+            await asyncio.to_thread(unpack, batch)
+
+        reply.num_bytes = await self._in_batches(self._groups[request.group], receive)
+        reply.empty_blocks = max(empty_blocks)

@@ -1,0 +1,27 @@
+import contextlib
+
+import pytest
+
+from tests.testbed import store
+from tests.testbed.sim.model import Model
+from tests.testbed.sim.store import StoreEngine
+
+DENSE = Model("F" * 6)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def start(folder):
+    """Starts engines on one folder. Options in capitals are the store's variables."""
+    with contextlib.ExitStack() as stack:
+
+        def start(layout, model=DENSE, env=None, **options):
+            values = {k: options.pop(k) for k in [*options] if k.isupper()}
+            env = store.on_disk(folder, **values) | (env or {})
+            return stack.enter_context(StoreEngine(model, layout, env, **options))
+
+        yield start

@@ -1,0 +1,218 @@
+"""The store is only a cache: whatever it does, requests get the right tokens."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.testbed import store
+from tests.testbed.sim.engine import run_until
+from tests.testbed.sim.model import answer
+from tests.testbed.sim.pair import new_prompt
+from tests.testbed.sim.store import CHUNK
+
+LENGTH, WHOLE = 5 * CHUNK + 9, 5 * CHUNK
+# One chunk of the dense model on a worker at 1x1.
+SLOT = 6 * 4 * CHUNK * 32
+# A call may take a second.
+QUICK = {"L2_CACHE_PER_TOKEN_TIMEOUT_MS": 1000 // CHUNK}
+
+
+def flip_a_bit(file, other):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+DAMAGE = {
+    "evicted": ("missing", lambda file, other: file.unlink()),
+    "truncated": ("corrupt", lambda file, other: os.truncate(file, 100)),
+    "flipped": ("corrupt", flip_a_bit),
+    "swapped": ("corrupt", lambda file, other: file.write_bytes(other.read_bytes())),
+}
+
+
+def assert_recovers(engine):
+    """Before long it stores again, and loads what it stored."""
+
+    def works():
+        prompt = new_prompt(LENGTH)
+        engine.serve(prompt)
+        time.sleep(0.1)
+        return engine.serve(prompt) == WHOLE
+
+    run_until(works, seconds=60)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_objects_are_recomputed_and_replaced(start, folder, damage):
+    """Under the default policy, which fails a request whose load failed."""
+    prompt, (cause, spoil) = new_prompt(LENGTH), DAMAGE[damage]
+    start("2x2").serve(prompt)
+    # One object in each chunk, so that only one stage of the reader notices.
+    objects = store.objects(folder)
+    for file, other in zip(objects[::24], objects[1::24]):
+        spoil(file, other)
+    reader = start("1x3")
+    assert reader.serve(prompt) == 0
+    assert reader.count("errors") == reader.count("errors", cause) > 0
+    assert start("4x1").serve(prompt) == WHOLE
+
+
+def test_a_damaged_marker_is_a_miss(start, folder):
+    prompt = new_prompt(CHUNK + 1)
+    start("1x1").serve(prompt)
+    flip_a_bit(*store.markers(folder), None)
+    assert [start("1x2").serve(prompt), start("2x1").serve(prompt)] == [0, CHUNK]
+
+
+def test_a_chunk_that_one_stage_failed_to_save_is_not_published(start, folder):
+    engine = start("1x2")
+    link = engine.half(engine.workers[1]).connector_worker.worker._link
+    link.close()
+    engine.serve(new_prompt(LENGTH))
+    assert store.objects(folder) and not store.markers(folder)
+
+
+def test_down_at_start_up(start, folder, vllm_log):
+    folder.touch()
+    engine = start("1x2")
+    assert engine.serve(new_prompt(LENGTH)) == 0
+    assert engine.count("errors", "io")
+    assert f"KV store error (io): {folder}" in vllm_log.text
+    folder.unlink()
+    assert_recovers(engine)
+
+
+def test_the_l1_works_while_the_store_is_down(start, folder):
+    folder.touch()
+    engine, prompt = start("1x2", L1_CACHE_ENABLED=1), new_prompt(LENGTH)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, WHOLE]
+    assert engine.count("chunk_hits", "l1") == 5
+
+
+def test_a_full_disk_is_still_read(start, folder):
+    if not os.environ.get("STAGEWISE_TESTBED_ISOLATED"):
+        pytest.skip("a small disk needs a mount namespace")
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-osize=600k", "tmpfs", folder], check=True)
+    try:
+        engine, first, second = start("1x2"), new_prompt(LENGTH), new_prompt(LENGTH)
+        assert engine.serve(first) == engine.serve(second) == 0
+        assert engine.count("errors", "io")
+        assert engine.serve(first) == WHOLE > engine.serve(second)
+        subprocess.run(["mount", "-oremount,size=64m", folder], check=True)
+        assert_recovers(engine)
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("who", ["scheduler", "worker"])
+def test_a_call_that_never_returns(start, who):
+    prompt = new_prompt(LENGTH)
+    start("1x1").serve(prompt)
+    engine = start("2x2", **QUICK)
+    (pid,) = engine.client_pids(
+        [engine.scheduler if who == "scheduler" else engine.workers[3]]
+    )
+    os.kill(pid, signal.SIGSTOP)
+    assert (
+        engine.serve_all([prompt, *(new_prompt(LENGTH) for _ in range(3))]) == [0] * 4
+    )
+    assert engine.count("errors", "timeout")
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+    assert_recovers(engine)
+
+
+def test_clients_that_crash_are_replaced(start):
+    prompt = new_prompt(LENGTH)
+    start("1x1").serve(prompt)
+    engine = start("1x2")
+    for pid in engine.client_pids([engine.scheduler, *engine.workers]):
+        os.kill(pid, signal.SIGSEGV)
+    assert engine.serve(prompt) == WHOLE
+
+
+@pytest.mark.matrix
+def test_a_slow_load_ends_at_the_deadline(start):
+    prompt = new_prompt(LENGTH)
+    start("1x1").serve(prompt)
+    engine = start("1x1", extra={"kv_transfer_timeout": 1})
+    link = engine.half(engine.workers[0]).connector_worker.worker._link
+    call = link.call
+    link.call = lambda request: time.sleep(0.4) or call(request)
+    assert engine.serve(prompt) == 0
+    assert engine.count("errors", "timeout")
+
+
+@contextlib.contextmanager
+def frozen(pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    yield
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_a_slow_store_holds_up_no_block_and_no_token(start):
+    engine = start("1x2", blocks=18, L2_CACHE_PER_TOKEN_TIMEOUT_MS=10_000)
+    prompts = [new_prompt(LENGTH) for _ in range(3)]
+    with frozen(engine.client_pids(engine.workers)):
+        # Each needs the blocks of the one before, which is still being stored.
+        for prompt in prompts:
+            reply = engine.submit(prompt, max_tokens=1)
+            run_until(lambda: reply.finish_reason, engine)  # noqa: B023
+            assert reply.tokens == answer(prompt, 1)
+    engine.settle()
+    assert start("2x1").serve_all(prompts) == [WHOLE] * 3
+
+
+def test_an_abort_during_a_load(start):
+    prompt = new_prompt(LENGTH)
+    start("1x1").serve(prompt)
+    engine = start("2x2", blocks=18)
+    with frozen(engine.client_pids(engine.workers[:1])):
+        reply = engine.submit(prompt)
+        run_until(lambda: engine.used_blocks, engine)
+        engine.abort(reply)
+        other = engine.submit(new_prompt(LENGTH))
+        for _ in range(20):
+            engine.step()
+        assert not other.tokens, "it got blocks that a load may still write"
+    engine.settle()
+    assert other.tokens == answer(other.prompt, 4)
+
+
+def test_staging_is_bounded_and_a_longer_load_streams_through_it(start):
+    prompts = [new_prompt(LENGTH) for _ in range(3)]
+    start("1x1").serve_all(prompts)
+    engine = start("1x1", extra={"staging_bytes": 4 * SLOT})
+    host = engine.half(engine.workers[0]).connector_worker.worker._host
+    assert os.fstat(host.fd).st_size == 4 * SLOT
+    assert engine.serve_all(prompts) == [WHOLE] * 3
+
+
+def test_the_l1_alone_keeps_the_start_of_recent_prompts(start, folder):
+    engine = start(
+        "1x1",
+        L1_CACHE_ENABLED="true",
+        L1_CACHE_CAPACITY_GB=8 * SLOT / 2**30,
+        L2_CACHE_BACKEND="",
+    )
+    first, second = new_prompt(LENGTH), new_prompt(LENGTH)
+    hits = [engine.serve(prompt) for prompt in (first, second, second, first)]
+    assert hits == [0, 0, WHOLE, 3 * CHUNK]
+    assert not folder.exists()
+
+
+def test_the_l1_keeps_what_came_from_the_store(start):
+    prompt = new_prompt(LENGTH)
+    start("2x2", L1_CACHE_ENABLED=1).serve(prompt)
+    engine = start("1x2", L1_CACHE_ENABLED=1)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [WHOLE, WHOLE]
+    assert engine.count("chunk_hits", "l1") == engine.count("chunk_hits", "l2") == 5

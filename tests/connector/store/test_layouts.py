@@ -1,0 +1,190 @@
+"""What one layout stored is a hit, with the right bytes, for any other."""
+
+import random
+
+import pytest
+
+from tests.testbed import store
+from tests.testbed.sim.engine import SimEngine
+from tests.testbed.sim.model import Model
+from tests.testbed.sim.pair import Pair, new_prompt
+from tests.testbed.sim.store import CHUNK
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading import canonical_mapping
+
+LENGTH, WHOLE = 5 * CHUNK + 9, 5 * CHUNK
+MODELS = {
+    "dense": Model("F" * 6),
+    "replicated": Model("F" * 6, kv_heads=2),
+    "window": Model("SSFSSF"),
+    "wide-window": Model("SFSFSF", window=96),
+    "chunked": Model("CCFCCF"),
+    "mla": Model("L" * 6),
+    "stage-without-kv": Model("-FFFFF"),
+    "draft": Model("F" * 6, draft="F"),
+}
+
+
+def test_each_stage_has_canonical_mappings():
+    with SimEngine(Model("FFFF"), "2x2", role=None) as engine:
+        for worker in engine.workers:
+            mappings = canonical_mapping.derive_canonical_mappings(
+                worker.vllm_config,
+                worker.kv_cache_config,
+                worker.caches,
+                per_stage=True,
+            )
+            assert mappings.keys() == worker.layers.keys()
+            for mapping in mappings.values():
+                assert mapping.parallelism_agnostic
+                assert mapping.head_shard == worker.rank
+
+
+@pytest.mark.parametrize(
+    "name", [store.CONNECTOR + end for end in ("", "V1Type1", "V1Type2", "V1Type3")]
+)
+def test_each_name_that_users_type(start, name):
+    engine, prompt = start("1x1", name=name), new_prompt(LENGTH)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, WHOLE]
+    assert engine.count("chunk_hits", "l2") == engine.count("chunk_misses") == 5
+    assert engine.count("chunks_stored") == 5
+    assert engine.count("bytes", "read") == engine.count("bytes", "write") > 0
+    assert not engine.count("errors")
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_other_layouts_hit(start, kind):
+    prompt = new_prompt(LENGTH)
+    assert start("2x2", MODELS[kind]).serve(prompt) == 0
+    for layout in ("1x1", "4x1", "1x3:1,4,1"):
+        assert start(layout, MODELS[kind]).serve(prompt) == WHOLE, layout
+
+
+@pytest.mark.parametrize(("kind", "heads"), [("replicated", 2), ("mla", 1)])
+def test_what_ranks_share_is_written_once(start, folder, kind, heads):
+    engine = start("4x2", MODELS[kind])
+    engine.serve(new_prompt(LENGTH))
+    objects = store.objects(folder)
+    assert len(objects) == 5 * 6 * heads
+    assert engine.count("bytes", "write") == sum(f.stat().st_size for f in objects)
+
+
+@pytest.mark.parametrize(("pattern", "kinds"), [("F" * 24, 1), ("SSSSSF" * 4, 2)])
+def test_a_lookup_reads_one_marker_per_chunk_and_kind(start, pattern, kinds):
+    prompt = new_prompt(LENGTH)
+    start("1x1", Model(pattern), blocks=128).serve(prompt)
+    reader, requests = start("4x2", Model(pattern), blocks=128), []
+    link, call = reader.manager._index._link, reader.manager._index._link.call
+    link.call = lambda request: requests.append(request) or call(request)
+    assert reader.serve(prompt) == WHOLE
+    assert [(r.op, len(r.roots)) for r in requests] == [("find", 5 * kinds)]
+
+
+def test_other_groups_hit(start):
+    model, prompt = Model("SSSSSF" * 2), new_prompt(LENGTH)
+    one, other = (
+        start("1x2:5,7", model, memory=1 << 21, regroup=regroup)
+        for regroup in (False, True)
+    )
+    assert one.groups != other.groups
+    assert [one.serve(prompt), other.serve(prompt)] == [0, WHOLE]
+
+
+def in_order(start, layout, order, **options):
+    engine = start(layout, env={"VLLM_KV_CACHE_LAYOUT": order}, **options)
+    assert engine.config.cache_config.kv_cache_layout == order
+    return engine
+
+
+def test_other_memory_orders_hit(start):
+    prompt = new_prompt(LENGTH)
+    assert in_order(start, "2x1", "LBNHC").serve(prompt) == 0
+    for layout, order in [("1x2", "LBHNC"), ("1x1", "BLNHC"), ("4x1", "BLHNC")]:
+        assert in_order(start, layout, order).serve(prompt) == WHOLE, order
+
+
+def test_heads_outside_the_blocks_are_never_misread(start):
+    prompt = new_prompt(LENGTH)
+    assert in_order(start, "1x1", "LHBNC").serve(prompt) == 0
+    assert in_order(start, "1x2", "LHBNC").serve(prompt) == WHOLE
+    assert in_order(start, "2x1", "LHBNC").serve(prompt) == 0
+    assert in_order(start, "1x1", "LBNHC").serve(prompt) == 0
+
+
+@pytest.mark.parametrize(
+    "model",
+    [Model("MMFMMF"), Model("GFGGFG", kernel_block=16)],
+    ids=["mamba", "gdn-with-split-blocks"],
+)
+def test_state_is_shared_across_stages_but_not_tp_sizes(start, model):
+    prompt = new_prompt(LENGTH)
+    assert start("2x1", model).serve(prompt) == 0
+    assert start("2x3:2,1,3", model).serve(prompt) == WHOLE
+    assert start("1x1", model).serve(prompt) == 0
+
+
+@pytest.mark.parametrize("nixl", [0, 1], ids=["nixl-first", "store-first"])
+def test_beside_nixl(start, nixl):
+    pair = Pair(start("2x2", nixl=nixl), start("1x3", nixl=nixl))
+    prompt = new_prompt(LENGTH)
+    assert start("1x1").serve(prompt) == 0
+
+    prefilled = pair.prefill(prompt)
+    assert pair.producer.executor.first_computed[prefilled.id] == WHOLE
+    pair.assert_right(reply := pair.decode(prefilled))
+    # The first connector that has anything is the one that loads.
+    assert pair.consumer.executor.first_computed[reply.id] == [LENGTH - 1, WHOLE][nixl]
+    pair.assert_drained()
+
+    # What the pair prefills, others find.
+    prompt = new_prompt(LENGTH)
+    pair.assert_right(pair.decode(pair.prefill(prompt)))
+    pair.assert_drained()
+    pair.producer.settle()
+    assert start("4x1").serve(prompt) == WHOLE
+
+
+def test_beside_nixl_each_keeps_its_failure_policy(start, folder):
+    pair = Pair(start("1x2", nixl=0), start("1x2:1,5", nixl=0))
+    prompt = new_prompt(LENGTH)
+    pair.producer.serve(prompt)
+    store.objects(folder)[0].unlink()
+    prefilled = pair.prefill(prompt)
+    assert pair.producer.count("errors", "missing")
+    pair.assert_failed(pair.decode(prefilled, remote_block_ids=[[10**6] * 11]))
+    pair.assert_transferred(pair.decode(pair.prefill(prompt)))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(i, marks=pytest.mark.slow if i >= 12 else ()) for i in range(80)],
+)
+def test_random_traffic(start, seed):
+    """Prompts that share prefixes, in pools small enough to preempt and to evict."""
+    letters = random.choice(["F", "SF", "SSF", "CF", "L", "S"])
+    window = random.choice([40, 64, 96, 160])
+    model = Model(letters * (6 // len(letters)), random.choice([2, 4]), window=window)
+    slot = 6 * 4 * CHUNK * 32
+    engines = [
+        start(
+            f"{random.choice([1, 2, 4])}x{random.choice([1, 2, 3])}",
+            model,
+            blocks=random.choice([52, 100]),
+            enable_prefix_caching=random.random() < 0.5,
+            async_scheduling=random.random() < 0.5,
+            max_num_batched_tokens=random.choice([48, 100, 256]),
+            extra={"staging_bytes": random.choice([4, 100]) * slot},
+            L1_CACHE_ENABLED=random.choice([0, 1]),
+            L1_CACHE_CAPACITY_GB=6 * slot / 2**30,
+        )
+        for _ in range(2)
+    ]
+    stems = [new_prompt(400) for _ in range(3)]
+    for engine in engines * 3:
+        ends = random.choices([CHUNK, 2 * CHUNK, 130, 3 * CHUNK + 1, 300, 400], k=6)
+        starts = [random.choice(stems)[:end] for end in ends]
+        prompts = [new_prompt(len(s) + random.choice([0, 1, 70]), s) for s in starts]
+        engine.serve_all(prompts, max_tokens=random.choice([1, 30]))
+    assert sum(engine.count("chunk_hits") for engine in engines)
+    for engine in engines:
+        assert engine.count("errors") == engine.count("errors", "missing")

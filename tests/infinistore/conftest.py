@@ -1,0 +1,19 @@
+import pytest
+
+from tests.connector.conftest import seeded, vllm_log  # noqa: F401
+from tests.engines.conftest import launch  # noqa: F401
+from tests.testbed import infinistore
+
+
+@pytest.fixture(scope="session")
+def running(tmp_path_factory):
+    with infinistore.servers(2, tmp_path_factory.mktemp("guest")) as servers:
+        yield servers
+
+
+@pytest.fixture
+def servers(running):
+    """Two InfiniStore servers, both empty."""
+    for server in running:
+        server.purge()
+    return running

@@ -1,0 +1,190 @@
+"""The connector, with no model, against real InfiniStore servers and Redis."""
+
+import contextlib
+import json
+import random
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy
+import pytest
+
+from tests.testbed import guest_files, infinistore
+from tests.testbed.sim.engine import run_until
+from tests.testbed.sim.model import Model, answer
+from tests.testbed.sim.pair import new_prompt
+from tests.testbed.sim.store import CHUNK, StoreEngine
+from vllm.distributed.kv_transfer.kv_connector.v1 import aibrix
+
+LENGTH, WHOLE = 7 * CHUNK + 9, 7 * CHUNK
+# An emulated server is slow. A call may take three seconds.
+PATIENT = {"L2_CACHE_PER_TOKEN_TIMEOUT_MS": 3000 // CHUNK}
+
+
+@pytest.fixture
+def start():
+    with contextlib.ExitStack() as stack:
+
+        def start(layout, where, **values):
+            env = where.variables(**PATIENT | values)
+            return stack.enter_context(StoreEngine(Model("FFF"), layout, env))
+
+        yield start
+
+
+@pytest.fixture
+def redis():
+    with infinistore.Redis() as redis:
+        yield redis
+
+
+def assert_recovers(engine):
+    """Before long it stores again, and loads what it stored."""
+
+    def works():
+        prompt = new_prompt(LENGTH)
+        engine.serve(prompt)
+        time.sleep(0.5)
+        return engine.serve(prompt) == WHOLE
+
+    run_until(works, seconds=120)
+
+
+def test_rdma(servers):
+    server = servers[0]
+    variables = server.variables(
+        INFINISTORE_CONNECTION_TYPE="RDMA",
+        INFINISTORE_HOST_ADDR=guest_files.ADDRESS,
+        INFINISTORE_IB_PORT=1,
+        INFINISTORE_VISIBLE_DEV_LIST=f"mlx5_0:1,{guest_files.DEVICE}:1",
+    )
+    script = Path(__file__).with_name("rdma_client.py")
+    folder = Path(aibrix.__file__).parent
+    server.machine.run(sys.executable, script, folder, json.dumps(variables))
+    assert "RDMA works." in server.machine.log
+
+
+def test_rdma_without_a_device(servers, start, vllm_log):
+    """As in the reports, but on a host that lacks their cards."""
+    values = {"INFINISTORE_CONNECTION_TYPE": "RDMA", "INFINISTORE_LINK_TYPE": "IB"}
+    engine = start(
+        "2x1", servers[0], INFINISTORE_VISIBLE_DEV_LIST="ibp0:1,ibp1:1", **values
+    )
+    prompt = new_prompt(LENGTH)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, 0]
+    assert engine.count("errors", "unavailable")
+    assert "chooses its own GID index" in vllm_log.text
+
+
+def test_redis_comes_late_changes_and_goes(servers, start, redis, vllm_log):
+    engine = start("2x1", redis, META_SERVICE_REFRESH_INTERVAL_S=1)
+    assert engine.serve(new_prompt(LENGTH)) == 0
+    assert "no list of servers from Redis" in vllm_log.text
+
+    redis.start()
+    late = start("1x1", redis)
+    assert late.serve(new_prompt(LENGTH)) == 0
+    assert "has no key 'kvcache_nodes' yet" in vllm_log.text
+    redis.publish('{"nodes": [')
+    assert engine.serve(new_prompt(LENGTH)) == 0
+
+    redis.publish(servers[:1])
+    assert_recovers(engine)
+    assert_recovers(late)
+    assert servers[0].num_objects and not servers[1].num_objects
+
+    redis.publish(servers)
+    time.sleep(3)
+    prompts = [new_prompt(LENGTH) for _ in range(3)]
+    for prompt in prompts:
+        engine.serve(prompt)
+    assert servers[1].num_objects
+    reader = start("1x3", redis)
+    assert reader.serve(prompts[0]) == WHOLE
+
+    redis.stop()
+    time.sleep(2)
+    assert reader.serve(prompts[1]) == engine.serve(prompts[2]) == WHOLE
+
+
+def test_eviction_between_lookup_and_load(servers, start):
+    prompt, engine = new_prompt(LENGTH), start("1x2", servers[0])
+    start("2x1", servers[0]).serve(prompt)
+    reply = engine.submit(prompt)
+    engine.step()
+    run_until(lambda: not engine.manager._index._pending_results.empty())
+    servers[0].purge()
+    engine.settle()
+    assert reply.tokens == answer(prompt, 4)
+    assert engine.count("errors") == engine.count("errors", "missing") > 0
+    assert start("1x1", servers[0]).serve(prompt) == WHOLE
+
+
+def test_a_read_of_a_key_that_goes_after_the_check(servers, start):
+    """InfiniStore's client then never returns."""
+    engine, prompt = start("1x1", servers[0]), new_prompt(LENGTH)
+    worker = engine.half(engine.workers[0]).connector_worker.worker
+    link, call = worker._link, worker._link.call
+
+    def purge_during_a_fetch(request):
+        if request.op == "fetch":
+            threading.Timer(random.uniform(0, 0.02), servers[0].purge).start()
+        return call(request)
+
+    link.call = purge_during_a_fetch
+    for _ in range(100):
+        engine.serve_all([prompt := new_prompt(LENGTH)])
+        engine.serve(prompt)
+        if engine.count("errors", "timeout"):
+            break
+    assert engine.count("errors", "timeout"), "no purge came between a check and a read"
+    link.call = call
+    assert_recovers(engine)
+
+
+def test_a_frozen_server(servers, start):
+    engine, prompt = start("1x2", servers[0]), new_prompt(LENGTH)
+    engine.serve(prompt)
+    servers[0].signal("STOP")
+    try:
+        assert engine.serve_all([prompt, new_prompt(LENGTH)]) == [0, 0]
+        assert start("1x1", servers[0]).serve(prompt) == 0
+        assert engine.count("errors", "timeout")
+    finally:
+        servers[0].signal("CONT")
+    assert_recovers(engine)
+
+
+def test_a_full_server(servers, start):
+    engine, prompt = start("1x2", servers[1]), new_prompt(LENGTH)
+    engine.serve(prompt)
+    filler = numpy.zeros(100 << 20, dtype=numpy.uint8)
+    with servers[1].connect() as connection:
+        for i in range(10):
+            connection.tcp_write_cache(f"filler{i}", filler.ctypes.data, filler.size)
+    assert engine.serve(prompt) == 0
+    assert engine.count("errors", "missing")
+    assert_recovers(engine)
+
+
+def test_a_server_that_is_killed_and_restarted(servers, start):
+    server, prompts = servers[1], [new_prompt(LENGTH) for _ in range(4)]
+    engine = start("2x1", server)
+    for prompt in prompts:
+        engine.serve(prompt)
+    replies = [engine.submit(prompt) for prompt in prompts]
+    run_until(lambda: engine.used_blocks, engine)
+    server.signal("KILL")
+    try:
+        engine.settle()
+        assert [r.tokens for r in replies] == [answer(p, 4) for p in prompts]
+        assert engine.count("errors", "disconnected")
+        late = start("1x2", server)
+        assert late.serve(prompts[0]) == 0
+    finally:
+        server.start()
+        server.wait()
+    assert_recovers(engine)
+    assert_recovers(late)

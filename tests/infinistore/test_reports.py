@@ -1,0 +1,74 @@
+"""The deployments of AIBrix's bug reports, over TCP."""
+
+import contextlib
+
+import numpy
+import pytest
+
+from tests.testbed import infinistore, pairs, reuse, store
+from tests.testbed.hosts import Host
+from tests.testbed.ray_cluster import ray_cluster, ray_node
+
+pytestmark = pytest.mark.timeout(1800)
+
+AS_REPORTED = {
+    "INFINISTORE_IB_PORT": 1,
+    "INFINISTORE_LINK_TYPE": "IB",
+    "INFINISTORE_VISIBLE_DEV_LIST": "mlx5_0,mlx5_1,mlx5_2,mlx5_3",
+    "BLOCK_SIZE": reuse.CHUNK,
+    # The servers are emulated, on cores that the engine needs too.
+    "L2_CACHE_PER_TOKEN_TIMEOUT_MS": 500,
+}
+
+
+def test_tp4(launch, servers, tmp_path):
+    """aibrix#1240, and then three other layouts."""
+    with infinistore.Redis().start() as redis:
+        redis.publish(servers)
+        options = {"connector": reuse.AIBRIX, "env": redis.variables(**AS_REPORTED)}
+        args = ["--no-enable-chunked-prefill", "--max-num-batched-tokens=1024"]
+        writer = launch("4x1", args=args, **options)
+        readers = [launch(each, **options) for each in ("1x1", "2x2", "1x3:1,4,1")]
+        # Objects have the same names in any store, and a folder can list them.
+        env = store.on_disk(tmp_path, BLOCK_SIZE=reuse.CHUNK)
+        reuse.assert_fills_the_store(launch("1x1", connector=reuse.AIBRIX, env=env))
+        for reader in readers:
+            reader.wait()
+
+        reuse.assert_fills_the_store(writer)
+        assert all(server.num_objects for server in servers)
+        assert sum(s.num_objects for s in servers) == len(store.files(tmp_path))
+        for reader in readers:
+            reuse.assert_reuses_the_store(reader)
+
+        # The control: with other KV under a right checksum, the answer is wrong.
+        for server in servers:
+            with server.connect() as connection:
+                for file in store.objects(tmp_path):
+                    if connection.check_exist(key := f"{file.name}aibrix_vllm1"):
+                        store.forge(file)
+                        data = numpy.fromfile(file, numpy.uint8)
+                        connection.tcp_write_cache(key, data.ctypes.data, data.size)
+        case = writer.model.cases[-1]
+        assert not pairs.is_right(readers[-1].complete(case.prompt), case)
+
+
+def test_mla_at_2x8_on_two_ray_nodes(launch, servers, tmp_path):
+    """aibrix#1493. The store's variables are set on the head only."""
+    with contextlib.ExitStack() as stack:
+        head, second = (stack.enter_context(Host(name)) for name in ("head", "second"))
+        redis = stack.enter_context(infinistore.Redis(head.router).start())
+        redis.publish(servers)
+        env = redis.variables(**AS_REPORTED)
+        fake = {k: v for k, v in env.items() if not k.startswith(store.PREFIX)}
+        cluster = stack.enter_context(ray_cluster(8, tmp_path, host=head))
+        stack.enter_context(ray_node(cluster, 8, tmp_path, host=second, env=fake))
+        connector = {"kv_connector": "AIBrixOffloadingConnectorV1Type1"}
+        args = ["--distributed-executor-backend=ray"]
+        with launch(
+            "2x8", "mla-8", connector=connector, args=args, env=cluster | env, host=head
+        ) as engine:
+            reuse.assert_fills_the_store(engine)
+        reuse.assert_reuses_the_store(
+            launch("1x3:2,5,1", "mla-8", connector=connector, env=env)
+        )

@@ -1,0 +1,90 @@
+"""Streams, events and the batched copy, for vLLM's own device-to-host handler.
+
+As on a GPU, a copy has not happened when the call returns. It happens when the event
+after it is waited for, or polled for the second time.
+"""
+
+import contextlib
+import ctypes
+import functools
+from collections import deque
+from types import SimpleNamespace
+
+import torch
+
+from vllm.v1.kv_offload.cpu import gpu_worker
+
+_current = []
+
+
+class Stream:
+    def __init__(self):
+        self.work = deque()
+
+    def wait_stream(self, other):
+        """The model's own stream is the CPU, which has finished."""
+
+    def wait_event(self, event):
+        self.work.append(functools.partial(_run, event.work))
+
+
+def _run(work):
+    while work:
+        work.popleft()()
+
+
+class Event:
+    def __init__(self, enable_timing):
+        self.work, self._polled = deque(), False
+
+    def record(self, stream):
+        self.work, self._polled = stream.work, False
+
+    def query(self):
+        ready, self._polled = self._polled, True
+        if ready:
+            self.synchronize()
+        return ready
+
+    def synchronize(self):
+        _run(self.work)
+        self._polled = True
+
+    def elapsed_time(self, end):
+        return 1.0
+
+
+@contextlib.contextmanager
+def _on(stream):
+    # A stream is used again only when it has finished, so its old events stay done.
+    stream.work = deque(stream.work)
+    _current.append(stream)
+    try:
+        yield
+    finally:
+        _current.pop()
+
+
+def _swap_blocks_batch(sources, destinations, sizes, is_src_access_order_any):
+    def copy():
+        for each in zip(destinations.tolist(), sources.tolist(), sizes.tolist()):
+            ctypes.memmove(*each)
+
+    _current[-1].work.append(copy)
+
+
+class _Overlay(SimpleNamespace):
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+
+@functools.cache
+def install():
+    gpu_worker.torch = _Overlay(real=torch, Event=Event)
+    gpu_worker.ops = SimpleNamespace(swap_blocks_batch=_swap_blocks_batch)
+    gpu_worker.current_platform = _Overlay(
+        real=gpu_worker.current_platform,
+        Stream=Stream,
+        current_stream=Stream,
+        stream=_on,
+    )
