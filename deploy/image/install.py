@@ -48,14 +48,19 @@ def installed() -> dict[str, str]:
     }
 
 
+def installer(python: str) -> list[str]:
+    """The command that installs packages for a Python."""
+    if importlib.util.find_spec("pip"):
+        other = [] if python == sys.executable else ["--python", python]
+        return [sys.executable, "-m", "pip", *other, "install", "--no-cache-dir"]
+    if shutil.which("uv"):
+        return ["uv", "pip", "install", "--no-cache", "--python", python]
+    sys.exit("stagewise: error: the base image has neither pip nor uv. Add one.")
+
+
 def install(*args: str | Path) -> None:
     """Add packages, without moving any that vLLM was built and tested with."""
-    if importlib.util.find_spec("pip"):
-        command = [sys.executable, "-m", "pip", "install", "--no-cache-dir"]
-    elif shutil.which("uv"):
-        command = ["uv", "pip", "install", "--no-cache", "--python", sys.executable]
-    else:
-        sys.exit("stagewise: error: the base image has neither pip nor uv. Add one.")
+    command = installer(sys.executable)
     # Only newer installers know the option, and only such a Python needs it.
     if Path(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED").exists():
         command.append("--break-system-packages")

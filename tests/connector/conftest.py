@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import logging
 import random
 
@@ -50,10 +51,18 @@ def pair(start):
     return pair
 
 
+@functools.cache
+def _start_an_engine():
+    with SimEngine(DENSE, "1x1", role=None):
+        pass
+
+
 @pytest.fixture
 def vllm_log(caplog):
     """VLLM's logger does not propagate to pytest's."""
     logger = logging.getLogger("vllm")
+    # A process's first engine sets up logging, which drops other handlers.
+    _start_an_engine()
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)

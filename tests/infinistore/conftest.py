@@ -15,5 +15,5 @@ def running(tmp_path_factory):
 def servers(running):
     """Two InfiniStore servers, both empty."""
     for server in running:
-        server.purge()
-    return running
+        server.reset()
+    return [server.wait() for server in running]

@@ -7,9 +7,11 @@ import asyncio
 import json
 import os
 import sys
+from dataclasses import replace
 
 sys.path.append(sys.argv[1])
 
+from store_client.backends import rdma_device  # noqa: E402
 from store_client.messages import Part, Request, Setup  # noqa: E402
 from store_client.session import Session  # noqa: E402
 from store_client.settings import read_settings  # noqa: E402
@@ -26,7 +28,7 @@ PARTS = [
 async def main():
     settings, slots = read_settings(json.loads(sys.argv[2])), bytearray(3 * SLOT)
     slots[:SLOT] = os.urandom(SLOT)
-    # The second GPU, and so the second device of the list. The first does not exist.
+    # The second GPU, and so the second device of the list.
     rdma = Session(Setup(settings, 1, SLOT, [PARTS]), slots)
     tcp = Session(Setup(settings, None, SLOT, [PARTS]), slots)
 
@@ -59,8 +61,9 @@ async def main():
         reply = await ask(rdma, "fetch", name, 2)
         assert reply.cause == "corrupt", reply
 
-    reply = await ask(Session(Setup(settings, 0, SLOT, [PARTS]), slots), "fetch", b"a")
-    assert reply.cause == "unavailable", reply
+    chosen = [rdma_device(settings, gpu) for gpu in range(3)]
+    assert chosen == [("mlx5_0", 1), ("rxe0", 1), ("mlx5_0", 1)]
+    assert rdma_device(replace(settings, devices=[]), 5) == ("rxe0", None)
     print("RDMA works.", flush=True)
     os._exit(0)
 

@@ -56,7 +56,6 @@ def test_rdma(servers):
     server = servers[0]
     variables = server.variables(
         INFINISTORE_CONNECTION_TYPE="RDMA",
-        INFINISTORE_HOST_ADDR=guest_files.ADDRESS,
         INFINISTORE_IB_PORT=1,
         INFINISTORE_VISIBLE_DEV_LIST=f"mlx5_0:1,{guest_files.DEVICE}:1",
     )

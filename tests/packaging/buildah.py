@@ -43,8 +43,12 @@ class Buildah:
         self.call("commit", "--rm", "--disable-compression", container, image)
         return image
 
-    def build(self, context, base, tag, check=True):
-        options = ["--pull-never", f"--build-arg=BASE_IMAGE={base}", f"--tag={tag}"]
+    def mount(self, folder):
+        """From now on, a folder of this machine is at the same path in containers."""
+        self._sandbox.append(f"--volume={folder}:{folder}:ro")
+
+    def build(self, context, base, tag, *options, check=True):
+        options += "--pull-never", f"--build-arg=BASE_IMAGE={base}", f"--tag={tag}"
         return self.call("build", *self._sandbox, *options, context, check=check)
 
     def config(self, image):

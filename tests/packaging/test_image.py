@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,17 @@ print(json.dumps({
     **{name: importlib.metadata.version(name) for name in ("nixl", "ray")},
 }))
 """
+# The engine's Python has no AIBrix, so only the client's can answer.
+STORE = """
+from vllm.distributed.kv_transfer.kv_connector.v1.aibrix import launch, link
+from vllm.distributed.kv_transfer.kv_connector.v1.aibrix.store_client import settings
+def use(name):
+    return settings.read_settings({"AIBRIX_KV_CACHE_OL_L2_CACHE_BACKEND": name})
+launch.get_launcher(use("infinistore"))
+store = link.StoreLink(link.Setup(use("shfs")))
+store.call(link.Request("mark", [b"a" * 32], 60))
+print(store.call(link.Request("find", [b"a" * 32, b"b" * 32], 60)).done)
+"""
 
 
 def debian():
@@ -42,9 +54,10 @@ def debian():
 
 
 def dependencies():
-    """All that vLLM needs but Ray and NIXL, to be mounted and never copied."""
+    """All but what the Dockerfile adds, to be mounted and never copied."""
     lines = (CHECKOUT / "requirements/testbed.txt").read_text().splitlines()
-    wanted = [line for line in lines if not line.startswith(("ray=", "nixl"))]
+    added = ("ray=", "nixl", "aibrix", "infinistore")
+    wanted = [line for line in lines if not line.startswith(added)]
 
     def build(folder):
         (folder / "wanted.txt").write_text("\n".join(wanted))
@@ -104,6 +117,26 @@ def assert_whole(buildah, image, **versions):
 
 def test_the_image_is_patched_and_has_ray_and_nixl(buildah, image):
     assert_whole(buildah, image)
+    assert "AIBRIX" not in str(buildah.config(image)["Env"])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_store_target(buildah, base):
+    """Debian has no Python 3.12, so this machine's is mounted."""
+    target = ["localhost/store", "--target=store", "--layers"]
+    result = buildah.build(CHECKOUT, base, *target, check=False)
+    assert result.returncode and "--build-arg STORE_PYTHON=" in result.stderr
+
+    find = [sys.executable, "-m", "uv", "python", "find", "--system", "3.12"]
+    found = subprocess.run(find, capture_output=True, text=True).stdout.strip()
+    if not found or (python := Path(found).resolve()).is_relative_to("/usr/bin"):
+        pytest.skip("needs a Python 3.12 in a folder of its own, such as uv's")
+    buildah.mount(python.parents[1])
+    buildah.build(CHECKOUT, base, *target, f"--build-arg=STORE_PYTHON={python}")
+    assert_whole(buildah, "localhost/store")
+    output = buildah.run(buildah.container("localhost/store"), "python3", "-c", STORE)
+    assert output.splitlines()[-1] == "[True, False]"
 
 
 def test_a_base_with_uv_and_its_own_ray_keeps_that_ray(buildah, image):

@@ -1,5 +1,6 @@
 """Without a patch, the test that its header names fails."""
 
+from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import pytest
@@ -9,14 +10,14 @@ from tests.testbed import provision, sandbox, trees
 PATCHES = trees.series().patches
 
 
-def failed_tests(tests, tree, folder, modules=()):
+def failed_tests(tests, tree, folder, modules=(), **output):
     """The functions that failed in their own body. A broken set-up does not count."""
     report = folder / "report.xml"
     options = ["-q", "-p", "no:cacheprovider", f"--junitxml={report}"]
     options += ["--exitfirst"] * (len(tests) == 1)
     options += [f"--basetemp={folder / 'tmp'}", *tests]
     script = f"import {', '.join([*modules, 'pytest'])}; pytest.main()"
-    assert sandbox.run(["python", "-c", script, *options], tree) == 0
+    assert sandbox.run(["python", "-c", script, *options], tree, **output) == 0
     failed = set()
     for case in ElementTree.parse(report).iter("testcase"):
         assert case.find("error") is None
@@ -29,8 +30,7 @@ def function(patch):
     return patch.message.fields["Test"].partition("::")[2].partition("[")[0]
 
 
-@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
-def test_left_out(patch, tmp_path):
+def failed_without(patch, folder):
     tree = trees.patched_tree(without=[patch.name])
     # What is left must be whole, or any test would fail.
     changed = {
@@ -40,7 +40,27 @@ def test_left_out(patch, tmp_path):
         p[:-3].replace("/", ".") for p in sorted(changed) if p.startswith("vllm/")
     ]
     tests = [patch.message.fields["Test"]]
-    assert failed_tests(tests, tree, tmp_path, modules) == {function(patch)}
+    with (folder / "pytest.log").open("w") as log:
+        return failed_tests(tests, tree, folder, modules, stdout=log, stderr=log)
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    """Starts the runs of the selected tests, two at a time: each is mostly imports."""
+    items = [item for item in request.session.items if item.function is test_left_out]
+    with ThreadPoolExecutor(2) as pool:
+        yield {
+            patch.name: pool.submit(
+                failed_without, patch, tmp_path_factory.mktemp(patch.name)
+            )
+            for patch in (item.callspec.params["patch"] for item in items)
+        }
+        pool.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_left_out(patch, runs):
+    assert runs[patch.name].result() == {function(patch)}
 
 
 @pytest.mark.slow

@@ -1,26 +1,31 @@
 """A Linux guest with a soft-RoCE device, without which InfiniStore does not start.
 
 It is Debian's kernel under qemu's emulation. It sees this machine's files, read-only,
-and can open no connection to anything outside itself.
+and its only link is to the sandbox.
 """
 
 import itertools
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 from tests.testbed.engines import stop_process_tree, wait_until
-from tests.testbed.guest_files import boot_files
+from tests.testbed.guest_files import ROUTER, boot_files
+from tests.testbed.system import run
 
 
 class Guest:
-    """`ports` of the sandbox lead to the same ports of the guest."""
+    """The sandbox and its hosts reach it at `guest_files.ADDRESS`."""
 
-    def __init__(self, logs, ports):
+    def __init__(self, logs):
         self.log_file, self._numbers = logs / "guest.log", itertools.count()
         files = boot_files()
-        network = "user,model=virtio-net-pci,restrict=on"
-        network += "".join(f",hostfwd=tcp::{port}-:{port}" for port in ports)
+        run("ip", "tuntap", "add", "guest", "mode", "tap")
+        run("ip", "address", "add", f"{ROUTER}/24", "dev", "guest")
+        run("ip", "link", "set", "guest", "up")
+        Path("/proc/sys/net/ipv4/conf/guest/forwarding").write_text("1")
+        network = "tap,ifname=guest,script=no,downscript=no,model=virtio-net-pci"
         share = "local,path=/,mount_tag=host,readonly=on"
         share += ",security_model=none,multidevs=remap"
         command = [

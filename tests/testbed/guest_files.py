@@ -9,7 +9,7 @@ from tests.testbed import provision
 from tests.testbed.cache import CHECKOUT, cached
 from tests.testbed.system import require_programs, run
 
-ADDRESS, DEVICE = "10.0.2.15", "rxe0"
+ADDRESS, ROUTER, DEVICE = "10.0.2.15", "10.0.2.2", "rxe0"
 _MODULES = (
     "virtio_pci",
     "virtio_net",
@@ -28,10 +28,11 @@ mount -t 9p -o ro,cache=loose,msize=1048576 host /host
 mount -t proc proc /host/proc
 mount -t sysfs sysfs /host/sys
 mount -t devtmpfs devtmpfs /host/dev
+mount -t tmpfs tmpfs /host/var/tmp
 ip address add {ADDRESS}/24 dev eth0
 ip link set lo up
 ip link set eth0 up
-ip route add default via 10.0.2.2
+ip route add default via {ROUTER}
 ulimit -l unlimited
 stty -echo -icanon
 export PATH=/usr/bin:/usr/sbin

@@ -11,6 +11,7 @@ import requests
 
 from tests.testbed import guest, guest_files, store
 from tests.testbed.engines import free_port, stop_process_tree, wait_until
+from tests.testbed.guest_files import ADDRESS
 
 CLUSTER_KEY = "kvcache_nodes"
 
@@ -34,7 +35,7 @@ class Server:
         self.machine.run("kill", f"-{name}", self._pid)
 
     def _ask(self, method, path):
-        url = f"http://127.0.0.1:{self._manage_port}/{path}"
+        url = f"http://{ADDRESS}:{self._manage_port}/{path}"
         return requests.request(method, url, timeout=10).json()
 
     @property
@@ -43,6 +44,14 @@ class Server:
 
     def purge(self):
         self._ask("POST", "purge")
+
+    def reset(self):
+        """Empties it. It may have crashed when a client left, and is then restarted."""
+        try:
+            self.purge()
+        except requests.RequestException:
+            self.machine.run("sh", "-c", f"kill -KILL {self._pid} || true")
+            self.start()
 
     def wait(self):
         def answers():
@@ -57,14 +66,18 @@ class Server:
         import infinistore
 
         config = infinistore.ClientConfig(
-            host_addr="127.0.0.1", service_port=self.port, connection_type="TCP"
+            host_addr=ADDRESS, service_port=self.port, connection_type="TCP"
         )
         connection = infinistore.InfinityConnection(config)
         connection.connect()
         return contextlib.closing(connection)
 
     def variables(self, **values):
-        return _variables(INFINISTORE_SERVICE_PORT=self.port, **values)
+        where = {
+            "INFINISTORE_HOST_ADDR": ADDRESS,
+            "INFINISTORE_SERVICE_PORT": self.port,
+        }
+        return _variables(**where | values)
 
 
 def _variables(**values):
@@ -80,15 +93,14 @@ def _variables(**values):
 @contextlib.contextmanager
 def servers(count, logs):
     if not os.environ.get("STAGEWISE_TESTBED_ISOLATED"):
-        pytest.skip("InfiniStore listens on every address, so it needs a namespace")
-    ports = [(free_port(), free_port()) for _ in range(count)]
-    with guest.Guest(logs, sum(ports, ())) as machine:
-        started = [Server(machine, *pair) for pair in ports]
+        pytest.skip("the guest's link needs a network namespace")
+    with guest.Guest(logs) as machine:
+        started = [Server(machine, 12345 + i, 18080 + i) for i in range(count)]
         yield [server.wait() for server in started]
 
 
 class Redis:
-    """It runs once started. Engines reach it, and the servers, at `host`."""
+    """It runs once started, and listens at `host`."""
 
     def __init__(self, host="127.0.0.1"):
         self._host, self._port, self._process = host, free_port(), None
@@ -122,7 +134,7 @@ class Redis:
         if not isinstance(members, str):
             nodes = [
                 {
-                    "addr": self._host,
+                    "addr": ADDRESS,
                     "port": server.port,
                     "slots": [{"start": 64 * i, "end": 64 * i + 63}],
                 }

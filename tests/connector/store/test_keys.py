@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from huggingface_hub import ResolvedRevision
 from safetensors.torch import save_file
 
 from tests.testbed import store
@@ -15,6 +16,7 @@ from tests.testbed.sim.engine import run_until
 from tests.testbed.sim.model import WRONG_TOKEN, Model
 from tests.testbed.sim.pair import new_prompt
 from tests.testbed.sim.store import CHUNK
+from vllm.config import MultiModalConfig, WeightTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
@@ -23,11 +25,9 @@ LENGTH, WHOLE = 2 * CHUNK + 1, 2 * CHUNK
 
 
 def weights(folder, changed=None):
-    """A folder with the model's configuration and 20 tensors, of which one differs."""
+    """A folder with the model's configuration and 300 tensors, of which one differs."""
     shutil.copytree(MODEL.folder, folder, dirs_exist_ok=True)
-    tensors = {
-        str(i): torch.full((100, 100), i + (i == changed) / 8) for i in range(20)
-    }
+    tensors = {str(i): torch.full((50, 50), i + (i == changed) / 8) for i in range(300)}
     save_file(tensors, folder / "model.safetensors")
     return folder
 
@@ -70,12 +70,11 @@ def test_weights_count_and_their_path_does_not(start, tmp_path):
     prompt = new_prompt(LENGTH)
     assert hit(weights(tmp_path / "a")) == 0
     assert hit(weights(tmp_path / "b")) == WHOLE
-    assert hit(weights(tmp_path / "a", changed=13)) == 0
+    for tensor in (100, 101, 102):
+        assert hit(weights(tmp_path / "a", changed=tensor)) == 0
 
 
 def test_a_branch_that_has_moved_misses(start):
-    from huggingface_hub import ResolvedRevision
-
     def hit(commit):
         def pin(worker):
             worker.vllm_config.model_config.revision = ResolvedRevision(commit, "main")
@@ -110,9 +109,30 @@ def test_salts_images_and_adapters(start, tmp_path):
     assert start("1x1", MODEL).serve(prompt, **requests[-1]) == 0
 
 
+def test_an_adapter_that_is_replaced(start, tmp_path):
+    def hits(lora):
+        return [engine.serve(prompt, lora_request=lora) for _ in range(2)]
+
+    engine, prompt = start("1x1", MODEL), new_prompt(LENGTH)
+    engine.executor.add_lora = lambda lora: True
+    lora = LoRARequest("sql", 1, str(weights(tmp_path / "adapter")))
+    engine.core.add_lora(lora)
+    assert hits(lora) == [0, WHOLE]
+    weights(tmp_path / "adapter", changed=7)
+    assert hits(lora) == [0, 0]
+    engine.core.add_lora(lora)
+    assert hits(lora) == [0, WHOLE]
+    assert hits(LoRARequest("remote", 2, "someone/adapter")) == [0, 0]
+
+
+def test_an_engine_that_takes_weight_updates_shares_nothing(start):
+    prompt = new_prompt(LENGTH)
+    start("1x1", MODEL, weight_transfer_config=WeightTransferConfig()).serve(prompt)
+    assert start("1x1", MODEL).serve(prompt) == 0
+
+
 def test_images_that_are_numbered_and_not_hashed_are_not_stored(start, folder):
     """With both of vLLM's caches off, each engine's first image has the same id."""
-    from vllm.config import MultiModalConfig
 
     def no_processor_cache(worker):
         config = MultiModalConfig(mm_processor_cache_gb=0)

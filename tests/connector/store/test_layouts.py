@@ -68,6 +68,13 @@ def test_what_ranks_share_is_written_once(start, folder, kind, heads):
     assert engine.count("bytes", "write") == sum(f.stat().st_size for f in objects)
 
 
+def test_a_layer_with_more_heads_than_the_model_is_not_taken_for_replicas(start):
+    """The layers have four heads, and so does a field that vLLM does not count."""
+    heads = {"num_key_value_heads": 2, "swa_num_key_value_heads": 4}
+    engine, prompt = start("4x1", hf_overrides=heads), new_prompt(LENGTH)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, WHOLE]
+
+
 @pytest.mark.parametrize(("pattern", "kinds"), [("F" * 24, 1), ("SSSSSF" * 4, 2)])
 def test_a_lookup_reads_one_marker_per_chunk_and_kind(start, pattern, kinds):
     prompt = new_prompt(LENGTH)

@@ -11,6 +11,7 @@ import torch
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.lora.request import LoRARequest
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
@@ -100,6 +101,9 @@ class AIBrixOffloadingConnector(OffloadingConnector):
                 for index, kind in kinds.items()
             }
         )
+
+    def on_lora_added(self, lora_request: LoRARequest) -> None:
+        self._salts.note_adapter(lora_request)
 
     def on_new_request(self, request: Request) -> None:
         self._manager.admit(request.request_id, self._salts.of(request))

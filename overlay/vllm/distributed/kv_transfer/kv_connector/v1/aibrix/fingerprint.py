@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 _SUFFIXES = (".bin", ".gguf", ".pt", ".pth", ".safetensors", ".tensors")
@@ -29,27 +30,33 @@ def _sample(file: Path) -> str:
         size = os.fstat(fd).st_size
         places = list(range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)))
         if file.suffix == ".safetensors":
-            try:
-                middles = _tensor_middles(fd)
-                places = [0, *middles[:: len(middles) // _SAMPLES_PER_FILE + 1]]
-            except (ValueError, LookupError, TypeError, AttributeError):
-                pass
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                places = [0, *_tensor_middles(fd)]
         hasher = hashlib.sha256(str(size).encode())
         for place in places:
             hasher.update(os.pread(fd, _SAMPLE_BYTES, min(max(place, 0), size)))
     return hasher.hexdigest()
 
 
-def fingerprint(path: str) -> dict[str, str]:
-    """A digest for each weights file at a path. Empty if there is none."""
-    location = Path(path)
-    if location.is_file():
-        return {"": _sample(location)}
-    files = [
-        file
-        for file in (location.iterdir() if location.is_dir() else ())
+def _files(path: str) -> dict[str, Path]:
+    location = Path(os.path.expanduser(path))
+    if not location.is_dir():
+        return {"": location} if location.is_file() else {}
+    return {
+        file.name: file
+        for file in location.iterdir()
         if (file.suffix in _SUFFIXES or file.name == "adapter_config.json")
         and file.is_file()
-    ]
+    }
+
+
+def fingerprint(path: str) -> dict[str, str]:
+    """A digest for each weights file at a path. Empty if there is none."""
+    files = _files(path)
     with ThreadPoolExecutor(16) as pool:
-        return {file.name: each for file, each in zip(files, pool.map(_sample, files))}
+        return dict(zip(files, pool.map(_sample, files.values())))
+
+
+def modification_times(path: str) -> dict[str, int]:
+    """A quick way to notice that the fingerprint may have changed."""
+    return {name: file.stat().st_ctime_ns for name, file in _files(path).items()}

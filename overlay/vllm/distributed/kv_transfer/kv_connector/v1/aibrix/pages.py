@@ -3,6 +3,7 @@
 """Lays a worker's pages out in a slot, and cuts the slot into objects."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from vllm.config import VllmConfig
+from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import (
     KVCacheConfig,
     KVCacheSpec,
@@ -28,6 +30,8 @@ from ..offloading.canonical_mapping import derive_canonical_mappings
 from ..offloading.config import get_offloading_group_ids
 from .store_client.messages import Part
 from .store_client.objects import part_id
+
+logger = init_logger(__name__)
 
 
 @dataclass
@@ -97,6 +101,26 @@ def _head_parts(
         )
 
 
+def _knows_replicas(vllm_config: VllmConfig) -> bool:
+    """The mapping takes each layer to have the model's number of KV heads.
+
+    With more ranks than that, it would take distinct heads of a layer that has more
+    for replicas of one.
+    """
+    model, speculative = vllm_config.model_config, vllm_config.speculative_config
+    total = model.get_total_num_kv_heads()
+    counts = [total]
+    for name, value in model.hf_text_config.to_dict().items():
+        if re.search("key_value_heads|kv_heads", name):
+            counts += value if isinstance(value, list) else [value]
+    if speculative and speculative.draft_model_config:
+        counts.append(speculative.draft_model_config.get_total_num_kv_heads())
+    most = max(count for count in counts if isinstance(count, int))
+    return bool(
+        most == total or vllm_config.parallel_config.tensor_parallel_size <= total
+    )
+
+
 def _cut(
     vllm_config: VllmConfig,
     name: str,
@@ -113,12 +137,14 @@ def _cut(
             writers = mapping.num_writers, mapping.writer_index
             latent = Part(part_id(name, "latent"), *whole, *writers)
             return [latent], ["latent", *cache.shape[1:]]
-        # The mapping assumes that each layer has the model's number of KV heads.
-        total_heads = vllm_config.model_config.get_total_num_kv_heads()
-        if cache.ndim == 4 and spec.max_tp_shards in (None, total_heads):
+        if cache.ndim == 4 and _knows_replicas(vllm_config):
             parts = [*_head_parts(name, cache, mapping, row.start, blocks)]
             return parts, ["heads", *cache.shape[2:]]
 
+    logger.info_once(
+        "Some layers cannot be stored by KV head, so only engines with this tensor "
+        "parallel size can reuse this one's KV."
+    )
     parallel = vllm_config.parallel_config
     ranks = parallel.world_size // parallel.pipeline_parallel_size
     axes = [axis for axis in range(cache.ndim) if cache.shape[axis] > 1]

@@ -60,6 +60,12 @@ class Backend:
     def close(self) -> None:
         self._connector.close()
 
+    async def has(self, name: bytes) -> bool:
+        """Unlike a read, this does not put off the object's eviction."""
+        if not (status := await self._connector.exists(name)).is_not_found():
+            self._check(status)
+        return bool(status.is_ok())
+
     async def delete(self, name: bytes) -> None:
         if not (status := await self._connector.delete(name)).is_not_found():
             self._check(status)

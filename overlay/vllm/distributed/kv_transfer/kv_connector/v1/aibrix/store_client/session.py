@@ -87,8 +87,9 @@ class Session:
             backend = self._cluster.holder(root, deadline)
             name, marker = root + MARKER, self._markers[index]
             if request.op == "mark":
-                seal(name, marker.data)
-                await backend.put([name], [marker.region])
+                if not await backend.has(name):
+                    seal(name, marker.data)
+                    await backend.put([name], [marker.region])
             elif request.op == "unmark":
                 await backend.delete(name)
             elif not await self._is_marked(backend, name, marker):
@@ -99,14 +100,18 @@ class Session:
         await settle(itertools.starmap(one, enumerate(request.roots)))
 
     async def _is_marked(self, backend: Backend, name: bytes, marker: _Object) -> bool:
-        """Reads the marker, as only a read keeps it from being evicted."""
+        """Reads the marker, so that it is not evicted long before its objects."""
         try:
             await backend.get([name], [marker.region])
+            if unseal(name, marker.data) is not None:
+                return True
         except StoreError as error:
-            if error.cause in (MISSING, CORRUPT):
+            if error.cause == MISSING:
                 return False
-            raise
-        return unseal(name, marker.data) is not None
+            if error.cause != CORRUPT:
+                raise
+        await backend.delete(name)
+        return False
 
     def _in_slot(self, slot: int, part: Part) -> Any:
         offset = slot * self._setup.slot_bytes + part.offset
@@ -139,6 +144,9 @@ class Session:
         async def send(batch: Sequence[_Object]) -> None:
             await asyncio.to_thread(pack, batch)
             names = [root + each.part.id for each in batch]
+            if request.overwrite:
+                # When InfiniStore evicts a value that was replaced, the new one goes.
+                await settle(map(backend.delete, names))
             await backend.put(names, [each.region for each in batch])
 
         mine = [
@@ -146,10 +154,7 @@ class Session:
             for each in self._groups[request.group]
             if root[0] % each.part.num_writers == each.part.writer_index
         ]
-        name, marker = root + MARKER, self._markers[0]
-        if mine and (
-            request.overwrite or not await self._is_marked(backend, name, marker)
-        ):
+        if mine and (request.overwrite or not await backend.has(root + MARKER)):
             reply.num_bytes = await self._in_batches(mine, send)
 
     async def _fetch(self, backend: Backend, request: Request, reply: Reply) -> None:
