@@ -5,8 +5,9 @@ from tests.engines.conftest import launch  # noqa: F401
 from tests.testbed import infinistore
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def running(tmp_path_factory):
+    """Each module has its own guest, which never gives memory back."""
     with infinistore.servers(2, tmp_path_factory.mktemp("guest")) as servers:
         yield servers
 

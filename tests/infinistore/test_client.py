@@ -159,9 +159,9 @@ def test_a_frozen_server(servers, start):
 def test_a_full_server(servers, start):
     engine, prompt = start("1x2", servers[1]), new_prompt(LENGTH)
     engine.serve(prompt)
-    filler = numpy.zeros(100 << 20, dtype=numpy.uint8)
+    filler = numpy.zeros(16 << 20, dtype=numpy.uint8)
     with servers[1].connect() as connection:
-        for i in range(10):
+        for i in range(70):
             connection.tcp_write_cache(f"filler{i}", filler.ctypes.data, filler.size)
     assert engine.serve(prompt) == 0
     assert engine.count("errors", "missing")
@@ -179,7 +179,7 @@ def test_a_server_that_is_killed_and_restarted(servers, start):
     try:
         engine.settle()
         assert [r.tokens for r in replies] == [answer(p, 4) for p in prompts]
-        assert engine.count("errors", "disconnected")
+        assert engine.count("errors", "unavailable")
         late = start("1x2", server)
         assert late.serve(prompts[0]) == 0
     finally:

@@ -64,7 +64,7 @@ def test_mla_at_2x8_on_two_ray_nodes(launch, servers, tmp_path):
         cluster = stack.enter_context(ray_cluster(8, tmp_path, host=head))
         stack.enter_context(ray_node(cluster, 8, tmp_path, host=second, env=fake))
         connector = {"kv_connector": "AIBrixOffloadingConnectorV1Type1"}
-        args = ["--distributed-executor-backend=ray"]
+        args = ["--distributed-executor-backend=ray", "--kv-cache-memory-bytes=16M"]
         with launch(
             "2x8", "mla-8", connector=connector, args=args, env=cluster | env, host=head
         ) as engine:

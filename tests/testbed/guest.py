@@ -46,6 +46,7 @@ class Guest:
 
     def __exit__(self, *_):
         stop_process_tree(self._process)
+        run("ip", "link", "delete", "guest")
 
     @property
     def log(self):

@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,9 +31,14 @@ def weights(folder, changed=None):
     return folder
 
 
-class Checkpoint(SimpleNamespace):
+class Checkpoint:
+    """A model in a folder of the test's."""
+
+    def __init__(self, folder, model=MODEL):
+        self.folder, self._model = folder, model
+
     def __getattr__(self, name):
-        return getattr(MODEL, name)
+        return getattr(self._model, name)
 
 
 @pytest.mark.parametrize(
@@ -194,11 +198,12 @@ def test_forged_objects_give_wrong_tokens(start, folder):
 FORMAT_1 = Path(__file__).with_name("format-1.json")
 
 
-def test_format_1(start, folder):
+def test_format_1(start, folder, tmp_path):
     """Every release writes, and so reads, these very names and bytes."""
     found = {}
     for pattern in ("FS", "LL", "MF"):
-        start("2x1", Model(pattern, kv_heads=2)).serve(list(range(1, CHUNK + 2)))
+        model = Checkpoint(weights(tmp_path / pattern), Model(pattern, kv_heads=2))
+        start("2x1", model).serve(list(range(1, CHUNK + 2)))
     for file in store.files(folder):
         data = file.read_bytes()
         payload = data[: -store.TRAILER_BYTES]
