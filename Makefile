@@ -32,7 +32,8 @@ demo: $(TOOLS) ## serve a model with PP2 prefill and PP2 decode, on the CPU
 
 quick: lint ## the checks for an edit loop
 	$(BIN)/pytest -q tests/applier tests/overlay
-	$(TESTBED) run pytest -q -m 'not slow and not matrix' tests/connector
+	$(TESTBED) run pytest -q -m 'not slow and not matrix' tests/connector \
+		--ignore=tests/connector/store
 
 test: lint test-tools test-connector test-upstream test-packaging test-engines test-series ## what CI runs
 

@@ -49,10 +49,9 @@ def installed() -> dict[str, str]:
 
 
 def installer(python: str) -> list[str]:
-    """The command that installs packages for a Python."""
+    """The command that installs packages for a Python: pip, if the base has it."""
     if importlib.util.find_spec("pip"):
-        other = [] if python == sys.executable else ["--python", python]
-        return [sys.executable, "-m", "pip", *other, "install", "--no-cache-dir"]
+        return [python, "-m", "pip", "install", "--no-cache-dir"]
     if shutil.which("uv"):
         return ["uv", "pip", "install", "--no-cache", "--python", python]
     sys.exit("stagewise: error: the base image has neither pip nor uv. Add one.")

@@ -1,6 +1,7 @@
 """The `store` target's step: make the environment of the store's client."""
 
 import ctypes.util
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 from install import installer, run
 
 REQUIREMENTS = Path(__file__).with_name("store.txt")
+PIP = "pip==26.3.1"
 # What the connector's client process imports.
 CHECK = "import blake3, msgspec, aibrix_kvcache.l2.connectors.infinistore"
 
@@ -46,6 +48,10 @@ def main(python: str) -> None:
     client = Path(os.environ["VLLM_AIBRIX_PYTHON"])
     run(python, "-m", "venv", "--clear", "--without-pip", client.parents[1])
     wheels = ["--no-deps", "--only-binary=:all:", "--requirement"]
+    if importlib.util.find_spec("pip"):
+        # The base's own pip may be too old to run under Python 3.12.
+        site = client.parents[1] / "lib/python3.12/site-packages"
+        run(*installer(sys.executable), "--target", site, PIP)
     run(*installer(str(client)), *wheels, REQUIREMENTS)
     run(client, "-c", CHECK)
 

@@ -40,18 +40,6 @@ def redis():
         yield redis
 
 
-def assert_recovers(engine):
-    """Before long it stores again, and loads what it stored."""
-
-    def works():
-        prompt = new_prompt(LENGTH)
-        engine.serve(prompt)
-        time.sleep(0.5)
-        return engine.serve(prompt) == WHOLE
-
-    run_until(works, seconds=120)
-
-
 def test_rdma(servers):
     server = servers[0]
     variables = server.variables(
@@ -90,8 +78,8 @@ def test_redis_comes_late_changes_and_goes(servers, start, redis, vllm_log):
     assert engine.serve(new_prompt(LENGTH)) == 0
 
     redis.publish(servers[:1])
-    assert_recovers(engine)
-    assert_recovers(late)
+    engine.assert_recovers()
+    late.assert_recovers()
     assert servers[0].num_objects and not servers[1].num_objects
 
     redis.publish(servers)
@@ -140,7 +128,7 @@ def test_a_read_of_a_key_that_goes_after_the_check(servers, start):
             break
     assert engine.count("errors", "timeout"), "no purge came between a check and a read"
     link.call = call
-    assert_recovers(engine)
+    engine.assert_recovers()
 
 
 def test_a_frozen_server(servers, start):
@@ -153,7 +141,7 @@ def test_a_frozen_server(servers, start):
         assert engine.count("errors", "timeout")
     finally:
         servers[0].signal("CONT")
-    assert_recovers(engine)
+    engine.assert_recovers()
 
 
 def test_a_full_server(servers, start):
@@ -165,7 +153,7 @@ def test_a_full_server(servers, start):
             connection.tcp_write_cache(f"filler{i}", filler.ctypes.data, filler.size)
     assert engine.serve(prompt) == 0
     assert engine.count("errors", "missing")
-    assert_recovers(engine)
+    engine.assert_recovers()
 
 
 def test_a_server_that_is_killed_and_restarted(servers, start):
@@ -185,5 +173,5 @@ def test_a_server_that_is_killed_and_restarted(servers, start):
     finally:
         server.start()
         server.wait()
-    assert_recovers(engine)
-    assert_recovers(late)
+    engine.assert_recovers()
+    late.assert_recovers()

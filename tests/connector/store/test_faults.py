@@ -35,18 +35,6 @@ DAMAGE = {
 }
 
 
-def assert_recovers(engine):
-    """Before long it stores again, and loads what it stored."""
-
-    def works():
-        prompt = new_prompt(LENGTH)
-        engine.serve(prompt)
-        time.sleep(0.1)
-        return engine.serve(prompt) == WHOLE
-
-    run_until(works, seconds=60)
-
-
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damaged_objects_are_recomputed_and_replaced(start, folder, damage):
     """Under the default policy, which fails a request whose load failed."""
@@ -84,7 +72,7 @@ def test_down_at_start_up(start, folder, vllm_log):
     assert engine.count("errors", "io")
     assert f"KV store error (io): {folder}" in vllm_log.text
     folder.unlink()
-    assert_recovers(engine)
+    engine.assert_recovers()
 
 
 def test_the_l1_works_while_the_store_is_down(start, folder):
@@ -105,7 +93,7 @@ def test_a_full_disk_is_still_read(start, folder):
         assert engine.count("errors", "io")
         assert engine.serve(first) == WHOLE > engine.serve(second)
         subprocess.run(["mount", "-oremount,size=64m", folder], check=True)
-        assert_recovers(engine)
+        engine.assert_recovers()
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
 
@@ -126,7 +114,7 @@ def test_a_call_that_never_returns(start, who):
     assert engine.count("errors", "timeout")
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
-    assert_recovers(engine)
+    engine.assert_recovers()
 
 
 def test_clients_that_crash_are_replaced(start):

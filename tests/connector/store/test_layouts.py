@@ -169,7 +169,8 @@ def test_beside_nixl_each_keeps_its_failure_policy(start, folder):
 def test_random_traffic(start, seed):
     """Prompts that share prefixes, in pools small enough to preempt and to evict."""
     letters = random.choice(["F", "SF", "SSF", "CF", "L", "S"])
-    window = random.choice([40, 64, 96, 160])
+    # vLLM's own prefix cache needs attention chunks of whole blocks.
+    window = random.choice([32 if "C" in letters else 40, 64, 96, 160])
     model = Model(letters * (6 // len(letters)), random.choice([2, 4]), window=window)
     slot = 6 * 4 * CHUNK * 32
     engines = [

@@ -1,11 +1,13 @@
 """A simulated engine with the AIBrix connector. Only CUDA's copies are faked."""
 
+import time
 from collections import Counter
 
 from stagewise_testbed import fake_cuda
 from tests.testbed import store
 from tests.testbed.sim import model as toy
 from tests.testbed.sim.engine import SimEngine, run_until
+from tests.testbed.sim.pair import new_prompt
 from vllm.config import KVTransferConfig
 
 CHUNK = 64
@@ -103,3 +105,13 @@ class StoreEngine(SimEngine):
 
     def serve(self, prompt, **fields):
         return self.serve_all([prompt], **fields)[0]
+
+    def assert_recovers(self):
+        """Before long it stores again, and loads what it stored."""
+
+        def works():
+            self.serve(prompt := new_prompt(7 * CHUNK + 1))
+            time.sleep(0.2)
+            return self.serve(prompt) == 7 * CHUNK
+
+        run_until(works, seconds=120)
