@@ -165,7 +165,7 @@ def test_a_window_is_not_read_from_blocks_that_were_never_stored(start, folder):
     model, prompt = Model("SF", window=CHUNK + 32), new_prompt(4 * CHUNK + 1)
     shorter = prompt[: 3 * CHUNK + 1]
     start("1x1", model).serve(shorter)
-    kept = set(store.files(folder))
+    markers = store.markers(folder)
 
     # It has the longer window in its prefix cache, and nothing before that.
     engine = start("1x1", model, enable_prefix_caching=True, max_num_batched_tokens=32)
@@ -174,8 +174,9 @@ def test_a_window_is_not_read_from_blocks_that_were_never_stored(start, folder):
         marker.unlink()
     engine.manager._index._seen.clear()
     assert engine.serve(prompt) == 4 * CHUNK
-    assert any(f.read_bytes()[-24] for f in kept), "no chunk has an empty block"
-    for marker in kept.difference(store.objects(folder)):
+    empty_blocks = [file.read_bytes()[-24] for file in store.objects(folder)]
+    assert any(empty_blocks)
+    for marker in markers:
         marker.write_bytes(store.sealed(bytes.fromhex(marker.name), b""))
 
     reader = start("1x1", model)
