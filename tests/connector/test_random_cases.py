@@ -10,7 +10,7 @@ from tests.testbed.sim.engine import BLOCK_SIZE
 from tests.testbed.sim.model import Model
 from tests.testbed.sim.pair import new_prompt
 
-CASES, IN_MAKE_TEST = 600, 100
+CASES, IN_MAKE_TEST = 600, 40
 # The letters from which each kind of model draws its layers.
 KINDS = {
     "dense": "F",

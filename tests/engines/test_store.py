@@ -5,6 +5,8 @@ import pytest
 from tests.testbed import pairs, reuse, store
 from tests.testbed.engines import wait_until
 
+OTHERS = ("1x1", "4x1", "1x3:1,4,1")
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -17,13 +19,19 @@ def env(folder):
 
 
 @pytest.mark.parametrize(
-    "kind",
-    ["llama", *(pytest.param(k, marks=pytest.mark.slow) for k in ("gemma2", "mla"))],
+    ("kind", "layouts"),
+    [
+        pytest.param("llama", OTHERS[-1:], id="short"),
+        *(
+            pytest.param(kind, OTHERS, id=kind, marks=pytest.mark.slow)
+            for kind in ("llama", "gemma2", "mla")
+        ),
+    ],
 )
-def test_other_layouts_reuse_the_store(launch, folder, env, kind):
+def test_other_layouts_reuse_the_store(launch, folder, env, kind, layouts):
     writer, *readers = (
         launch(layout, kind, connector=reuse.AIBRIX, env=env)
-        for layout in ("2x2", "1x1", "4x1", "1x3:1,4,1")
+        for layout in ("2x2", *layouts)
     )
     reuse.assert_fills_the_store(writer, kinds=2 if kind == "gemma2" else 1)
     for reader in readers:

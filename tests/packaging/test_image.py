@@ -139,6 +139,7 @@ def test_the_store_target(buildah, base):
     assert output.splitlines()[-1] == "[True, False]"
 
 
+@pytest.mark.slow
 def test_a_base_with_uv_and_its_own_ray_keeps_that_ray(buildah, image):
     """Which is also an upgrade, since this base is an image of ours."""
     own = "2.60.0"

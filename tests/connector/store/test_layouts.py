@@ -164,7 +164,7 @@ def test_beside_nixl_each_keeps_its_failure_policy(start, folder):
 @pytest.mark.matrix
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(i, marks=pytest.mark.slow if i >= 12 else ()) for i in range(80)],
+    [pytest.param(i, marks=pytest.mark.slow if i >= 4 else ()) for i in range(80)],
 )
 def test_random_traffic(start, seed):
     """Prompts that share prefixes, in pools small enough to preempt and to evict."""
