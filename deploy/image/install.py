@@ -91,10 +91,13 @@ def main() -> None:
     # KubeRay's probes call the dashboard agent, which only the extra brings.
     install(f"ray[default]=={present.get('ray', pins['ray'])}")
     if "nixl" not in present:
-        # The nixl package asks for its builds for all CUDA versions; one will do.
-        names = ["nixl", f"nixl-cu{cuda_major()}"]
+        names = ["nixl"]
+        if not pins["nixl"].startswith("0."):
+            # It asks for its builds for all CUDA versions; one will do.
+            names.append(f"nixl-cu{cuda_major()}")
         install("--no-deps", *(f"{name}=={pins['nixl']}" for name in names))
     install("--force-reinstall", "--no-deps", CHECKOUT)
+    install("vllm-stagewise")  # It is there, so this adds only its libraries.
 
     for path in patched["files"]:
         file = Path(patched["path"]).parent / path

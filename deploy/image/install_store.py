@@ -2,13 +2,14 @@
 
 import ctypes.util
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from install import installer, run
+from install import RECORD, installer, run
 
 REQUIREMENTS = Path(__file__).with_name("store.txt")
 PIP = "pip==26.3.1"
@@ -41,6 +42,12 @@ def add_system_packages(python: str) -> None:
 
 def main(python: str) -> None:
     """Fail, and with that fail the build, unless the client can start."""
+    patched = json.loads(RECORD.read_text())
+    if "aibrix-connector" not in (patch["name"] for patch in patched["patches"]):
+        sys.exit(
+            f"stagewise: error: the patches for vLLM {patched['series']} have no "
+            "store. Build on the default base image, or leave out --target store."
+        )
     add_system_packages(python)
     version = subprocess.check_output([python, "--version"], text=True).strip()
     if not version.startswith("Python 3.12."):

@@ -31,6 +31,23 @@ def test_no_such_series(release, site, version):
     release.refuse(site, "--vllm", version, code="unsupported-version", says=version)
 
 
+@pytest.mark.parametrize(
+    ("version", "says"),
+    [
+        *(
+            (old, "Move to vLLM 0.10.2,")
+            for old in ("0.8.5.post1", "0.9.2", "0.10.1.1")
+        ),
+        ("0.11.0+cu129", "Move to vLLM 0.35.0,"),
+        ("0.36.0", "Install a supported release"),
+    ],
+)
+def test_which_release_to_move_to(make_release, install, version, says):
+    older = {k.replace("0.35.0", "0.10.2"): v for k, v in samples.SERIES.items()}
+    both = make_release("both", samples.SERIES | older)
+    both.refuse(install(version=version), code="unsupported-version", says=says)
+
+
 @pytest.mark.parametrize("folder", ["vllm", "vllm/v1"])
 def test_read_only_tree(release, site, unprivileged, folder):
     (site / folder).chmod(0o555)

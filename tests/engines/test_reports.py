@@ -5,13 +5,9 @@ import re
 import numpy
 import pytest
 import requests
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from transformers import PreTrainedTokenizerFast
 
-from tests.testbed import pairs, provision
+from tests.testbed import models, pairs, provision
 from tests.testbed.engines import StartError
-from tests.testbed.models import VOCABULARY
 from tests.testbed.ray_cluster import ray_cluster
 
 RAY = ["--distributed-executor-backend", "ray"]
@@ -77,11 +73,7 @@ def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
 
 def test_a_pooling_model_whose_stages_hold_unequal_kinds(launch, tmp_path):
     """vllm#23883: Gemma 2's 42 layers split 11 + 10 and 10 + 11."""
-    args = ["--runner=pooling", "--convert=embed", "--kv-cache-memory-bytes=128M"]
-    # A pooling server insists on a tokenizer, though the prompts are token ids.
-    words = WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="0")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(tmp_path)
-    args += ["--no-skip-tokenizer-init", f"--tokenizer={tmp_path}"]
+    args = models.pooling_args(tmp_path)
     engines = [
         launch(each, "gemma2-42", role=None, args=args) for each in ("1x1", "1x2")
     ]

@@ -1,49 +1,17 @@
 """An engine on a Ray cluster of two hosts, and its peer on a third."""
 
-import contextlib
-import json
-import re
-
 import pytest
 import requests
 
 from tests.testbed import pairs, provision, trees
 from tests.testbed.engines import StartError
 from tests.testbed.hosts import Host
-from tests.testbed.ray_cluster import ray_cluster, ray_node
-
-RAY = ["--distributed-executor-backend=ray"]
-REPORTING = "--worker-cls=stagewise_testbed.workers.StoreReportingWorker"
-BACKEND = "AIBRIX_KV_CACHE_OL_L2_CACHE_BACKEND"
-DEVICES = "AIBRIX_KV_CACHE_OL_INFINISTORE_VISIBLE_DEV_LIST"
-ON_THE_DRIVER = {BACKEND: "infinistore", DEVICES: "mlx5_0"}
-
-
-@pytest.fixture
-def across(launch, tmp_path):
-    """Starts an engine over two nodes, of which the second may differ."""
-    with contextlib.ExitStack() as stack:
-
-        def across(layout, gpus=1, second_tree=None, env=None, **options):
-            head, second = (stack.enter_context(Host(n)) for n in ("head", "second"))
-            cluster = stack.enter_context(ray_cluster(gpus, tmp_path, host=head))
-            own = {DEVICES: "ibp1:1"}
-            stack.enter_context(
-                ray_node(cluster, gpus, tmp_path, second_tree, second, own)
-            )
-            options["args"] = [a.format(head=head.ip) for a in options.get("args", RAY)]
-            env = cluster | {"RAY_DEDUP_LOGS": "0"} | (env or {})
-            return stack.enter_context(launch(layout, host=head, env=env, **options))
-
-        yield across
-
-
-def assert_store_variables(engine):
-    found = dict(re.findall(r"Testbed store on (\w+): (\{.*\})", engine.log))
-    assert {host: json.loads(values) for host, values in found.items()} == {
-        "head": ON_THE_DRIVER,
-        "second": ON_THE_DRIVER | {DEVICES: "ibp1:1"},
-    }
+from tests.testbed.two_hosts import (
+    ON_THE_DRIVER,
+    RAY,
+    REPORTING,
+    assert_store_variables,
+)
 
 
 @pytest.mark.parametrize("mode", ["pull", pytest.param("push", marks=pytest.mark.slow)])

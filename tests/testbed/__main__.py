@@ -9,6 +9,7 @@ from tests.testbed.cache import SetupError
 
 
 def _run(args):
+    provision.router()
     tree = provision.stock_tree() if args.stock else trees.patched_tree(args.without)
     return sandbox.run(args.command, tree)
 

@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-VLLM_VERSION = "0.35.0"
+# The release under test. Everything that the testbed builds or runs is for this one.
+VLLM_VERSION = os.environ.get("STAGEWISE_VLLM") or "0.35.0"
+ON_0_10 = VLLM_VERSION == "0.10.2"
 
 _home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
 CACHE = Path(os.environ.get("STAGEWISE_CACHE") or Path(_home, "stagewise")).resolve()

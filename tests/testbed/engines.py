@@ -42,22 +42,30 @@ class StartError(Exception):
     """An engine did not start. The message ends with its log."""
 
 
-def free_port():
-    """A free port below the range from which the kernel hands them out."""
+def free_port(span=1):
+    """A free port below the range from which the kernel hands them out.
+
+    The `span` ports from it on are not given out again soon.
+    """
     for port in itertools.islice(_ports, 10000):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
+            list(itertools.islice(_ports, span - 1))
             return port
     raise OSError("no free port")
 
 
-def stop_process_tree(process):
+def kill_tree(pid):
     """Kill a process that we started, and its descendants."""
+    root = psutil.Process(pid)
+    for member in [root, *root.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
+
+
+def stop_process_tree(process):
     if process.poll() is None:
-        root = psutil.Process(process.pid)
-        for member in [*root.children(recursive=True), root]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+        kill_tree(process.pid)
     process.wait()
 
 
@@ -108,7 +116,7 @@ class Engine:
             command += ["--kv-transfer-config", json.dumps(config)]
         env = {
             **(sandbox.environment(tree) if tree else os.environ),
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port(span=8)),
             **(host.env if host else {}),
             **self.layout.env,
             **(env or {}),

@@ -69,6 +69,10 @@ class Host:
         with contextlib.suppress(OSError):
             self._holder.stdout.close()
 
+    def hide(self, folder):
+        """Give this host an empty folder of its own at that path."""
+        _run(*self.prefix, "mount", "-t", "tmpfs", "tmpfs", folder)
+
     def throttle(self, megabits):
         """Limit what this host sends in a second."""
         shape = ("tbf", "rate", f"{megabits}mbit", "burst", "128k", "limit", "16m")

@@ -7,7 +7,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.testbed.cache import cached
+from tests.testbed.cache import ON_0_10, VLLM_VERSION, cached
 
 VOCABULARY = 1024
 NEW_TOKENS = 8
@@ -109,6 +109,13 @@ _ENGINE_ARGS = {
     ],
 }
 _ENGINE_ARGS["mla-8"] = _ENGINE_ARGS["mla"]
+if ON_0_10:
+    for _kind in ("gemma2", "gemma2-42"):
+        _KINDS[_kind] |= {"hidden_act": "gelu_pytorch_tanh"}
+    # That release counts the prompt tokens that it did not compute only per request.
+    _ENGINE_ARGS = dict.fromkeys(
+        _KINDS, ("--enable-prompt-tokens-details", "--swap-space=0")
+    )
 
 
 class Case(NamedTuple):
@@ -173,6 +180,7 @@ def generated(kind):
 
     recipe = [_SHAPE, _KINDS[kind], PROMPT_LENGTHS, NEW_TOKENS, tolerance]
     inputs = [repr(recipe), inspect.getsource(build), inspect.getsource(greedy)]
+    inputs.append(VLLM_VERSION)  # Each has its own transformers.
     folder = cached(f"model-{kind}", inputs, build)
     cases = json.loads((folder / "cases.json").read_text())
     return Model(folder, [Case(*case) for case in cases], _ENGINE_ARGS.get(kind, ()))
@@ -184,3 +192,15 @@ def longer_cases(model, count):
 
     reference = transformers.AutoModelForCausalLM.from_pretrained(model.path).eval()
     return [greedy(reference, case.prompt, count) for case in model.cases]
+
+
+def pooling_args(folder):
+    """For serving embeddings, which needs a tokenizer though prompts are token ids."""
+    from tokenizers import Tokenizer
+    from tokenizers.models import WordLevel
+    from transformers import PreTrainedTokenizerFast
+
+    words = WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    args = ["--runner=pooling", "--convert=embed", "--kv-cache-memory-bytes=128M"]
+    return [*args, "--no-skip-tokenizer-init", f"--tokenizer={folder}"]

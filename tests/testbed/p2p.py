@@ -5,6 +5,7 @@ import json
 import logging
 import multiprocessing
 import os
+import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,11 +14,13 @@ from unittest.mock import Mock
 import torch
 import torch.distributed as dist
 
+from tests.testbed.cache import ON_0_10
+from tests.testbed.engines import kill_tree, wait_until
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators import all_reduce_utils
 from vllm.distributed.device_communicators import custom_all_reduce as car
 from vllm.platforms import current_platform
-from vllm.utils.import_utils import import_pynvml
+from vllm.third_party import pynvml as nvml
 
 # Stands in for the script that copies CUDA memory between each pair of GPUs.
 _PROBE = """
@@ -42,6 +45,7 @@ class Cluster:
         nodes: For each node, its GPUs in the order of `CUDA_VISIBLE_DEVICES`.
         broken: The links that fail, as (node, from GPU, to GPU).
         probe: None to trust the driver, else `works`, `hangs` or `real`.
+        lost_node: A node whose probe never ends, and which is then shut down.
     """
 
     folder: Path
@@ -51,9 +55,10 @@ class Cluster:
     probe: str | None = None
     shared_cache: bool = False
     driver: str = "580.1"
+    lost_node: int | None = None
 
     def start(self):
-        """For each group, its ranks' outcomes. Sets `warnings` and `probes`."""
+        """For each group, its live ranks' outcomes. Sets `warnings` and `probes`."""
         (self.folder / "probe.py").write_text(_PROBE)
         (self.folder / "store").unlink(missing_ok=True)
         log = self.folder / "probes.log"
@@ -66,8 +71,14 @@ class Cluster:
         try:
             for rank in ranks:
                 rank.start()
+            lost = [r for r, n in zip(ranks, self._node_of) if n == self.lost_node]
+            if lost:
+                begun = f'"pairs": [[{self.lost_node},'
+                wait_until(lambda: begun in log.read_text(), "the probe to start")
+            for rank in lost:
+                kill_tree(rank.pid)
             _, outcomes, warnings = zip(
-                *sorted(results.get(timeout=120) for _ in ranks)
+                *sorted(results.get(timeout=120) for _ in range(size - len(lost)))
             )
         finally:
             for rank in ranks:
@@ -75,11 +86,15 @@ class Cluster:
                 rank.join()
         self.warnings = "\n".join(warnings)
         self.probes = [json.loads(line) for line in log.read_text().splitlines()]
-        groups = (outcomes[i : i + self.tp] for i in range(0, size, self.tp))
+        groups = (outcomes[i : i + self.tp] for i in range(0, len(outcomes), self.tp))
         return ["/".join(sorted(set(group))) for group in groups]
 
+    @property
+    def _node_of(self):
+        return [node for node, gpus in enumerate(self.nodes) for _ in gpus]
+
     def _rank(self, rank, results):
-        node_of = [node for node, gpus in enumerate(self.nodes) for _ in gpus]
+        node_of = self._node_of
         node, size = node_of[rank], len(node_of)
         ordinal, first = rank - node_of.index(node), rank - rank % self.tp
         store = f"file://{self.folder}/store"
@@ -87,6 +102,7 @@ class Cluster:
         patience = datetime.timedelta(seconds=30)
         group, _ = dist.new_subgroups(self.tp, timeout=patience)
         world = dist.new_group(timeout=patience)
+        dist.barrier(world)
         parallel_state._WORLD = SimpleNamespace(
             local_rank=ordinal, barrier=lambda: dist.barrier(world)
         )
@@ -98,14 +114,17 @@ class Cluster:
         try:
             outcome = "off" if car.CustomAllreduce(group, ordinal).disabled else "on"
         except Exception as error:
-            outcome = repr(error)
-        results.put((rank, outcome, "\n".join(warnings)))
+            calls = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+            outcome = f"in {' > '.join(calls)}: {error!r}"
+        if node != self.lost_node:
+            results.put((rank, outcome, "\n".join(warnings)))
         multiprocessing.Event().wait()  # Leaving would break the others' groups.
 
     def _fake_cuda(self, node, on_one_node):
         gpus = [*self.nodes[node]]
         cache = self.folder / f"cache{'' if self.shared_cache else node}"
-        facts = [node, gpus, self.broken, self.probe, f"{self.folder}/probes.log"]
+        probe = "hangs" if node == self.lost_node else self.probe
+        facts = [node, gpus, self.broken, probe, f"{self.folder}/probes.log"]
         os.environ.update(
             CUDA_VISIBLE_DEVICES=",".join(map(str, gpus)),
             FAKE_GPUS=json.dumps(facts),
@@ -128,11 +147,15 @@ class Cluster:
         car.ops = Mock(
             meta_size=int, allocate_shared_buffer_and_handle=lambda _: (1, b"")
         )
-        kinds = car.SymmetricMemoryTopology
-        car.get_symmetric_memory_topology = lambda _: (
-            kinds.INTRA_NODE if on_one_node else kinds.UNSUPPORTED
-        )
-        nvml = import_pynvml()
+        if ON_0_10:
+            platform.get_device_capability = Mock()
+            all_reduce_utils.cuda_device_count_stateless = platform.device_count
+            car.in_the_same_node_as = lambda *_, **__: [on_one_node]
+        else:
+            kinds = car.SymmetricMemoryTopology
+            car.get_symmetric_memory_topology = lambda _: (
+                kinds.INTRA_NODE if on_one_node else kinds.UNSUPPORTED
+            )
         nvml.nvmlInit = nvml.nvmlShutdown = Mock()
         nvml.nvmlSystemGetDriverVersion = lambda: self.driver
         nvml.nvmlDeviceGetHandleByIndex = int

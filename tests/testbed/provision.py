@@ -1,6 +1,7 @@
 """Downloads and builds the testbed: vLLM's source, its wheel and its dependencies."""
 
 import hashlib
+import json
 import shutil
 import subprocess
 import sys
@@ -8,13 +9,14 @@ import tarfile
 from pathlib import Path
 
 from tests.testbed import kernels
-from tests.testbed.cache import CHECKOUT, VLLM_VERSION, SetupError, cached
+from tests.testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION, SetupError, cached
 from tests.testbed.system import require_build_machine, run
 
-_PLUGIN = Path(__file__).with_name("plugin")
-_REQUIREMENTS = CHECKOUT / "requirements" / "testbed.txt"
-# Its metadata asks for a CUDA 12 twin of nixl-cu13 that is not published.
-_NIXL = "nixl==1.5.2"
+_PLUGIN = Path(__file__).with_name("plugin_0_10" if ON_0_10 else "plugin")
+REQUIREMENTS = CHECKOUT / "requirements" / f"testbed{'-0.10.2' * ON_0_10}.txt"
+# NIXL is the image's. The metadata of 1.5.2 asks for a CUDA 12 twin of nixl-cu13 that
+# is not published, so it cannot be in the compiled requirements.
+PINS = CHECKOUT / "deploy" / "image" / f"{VLLM_VERSION}.json"
 # aibrix-kvcache asks for these, for parts that the connector does not use. netifaces
 # has no wheel.
 _UNUSED = ("asyncio", "netifaces", "pyroscope-io", "rocksdict")
@@ -26,8 +28,10 @@ def uv(*args, **options):
 
 def source():
     """Upstream's unpacked sdist. Shared, so never write to it."""
-    pin = (CHECKOUT / "patches" / VLLM_VERSION / "upstream.sha256").read_text()
-    sha256, name = pin.split()
+    pin = CHECKOUT / "patches" / VLLM_VERSION / "upstream.sha256"
+    if not pin.exists():
+        raise SetupError(f"there is no series for vLLM {VLLM_VERSION} in patches/.")
+    sha256, name = pin.read_text().split()
 
     def build(folder):
         wanted = f"vllm=={VLLM_VERSION}"
@@ -45,14 +49,15 @@ def source():
 
 def environment():
     """A virtual environment with all that vLLM needs, but without vLLM."""
+    nixl = f"nixl=={json.loads(PINS.read_text())['nixl']}"
 
     def build(folder):
         require_build_machine()
         uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
         install = ["pip", "install", "--no-deps", "--python", folder]
-        uv(*install, "--requirement", _REQUIREMENTS, _NIXL)
+        uv(*install, "--requirement", REQUIREMENTS, nixl)
 
-    inputs = [_REQUIREMENTS, _NIXL, sys.version, sys.base_prefix]
+    inputs = [REQUIREMENTS, nixl, sys.version, sys.base_prefix]
     return cached("env", inputs, build, "Installing vLLM's dependencies (7 GB)")
 
 
@@ -83,6 +88,17 @@ def kernel_library():
     return folder / kernels.LIBRARY
 
 
+def fake_libcuda():
+    """A folder for the library path, for the NIXL of vLLM 0.10.2's time."""
+    code = _PLUGIN / "libcuda.c"
+
+    def build(folder):
+        require_build_machine()
+        run("g++", "-xc", "-shared", "-fPIC", code, "-o", folder / "libcuda.so.1")
+
+    return cached("libcuda", [code], build)
+
+
 def plugin():
     """A folder for the import path that holds the CPU platform plugin."""
 
@@ -96,20 +112,38 @@ def plugin():
     return cached("plugin", inputs, build)
 
 
+def router():
+    """The `vllm-router` command, in an environment of its own."""
+    requirements = CHECKOUT / "requirements" / "router.txt"
+
+    def build(folder):
+        uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", folder]
+        uv(*install, "--requirement", requirements)
+
+    inputs = [requirements, sys.version, sys.base_prefix]
+    return cached("router", inputs, build, "Installing vllm-router") / "bin/vllm-router"
+
+
 def _without(*packages):
     return [f"--no-emit-package={name}" for name in packages]
 
 
 def lock():
-    """Compile `requirements/*.in`."""
+    """Compile those of `requirements/*.in` that go with the release."""
     pin = ["pip", "compile", "--quiet", "--no-header", "--no-annotate"]
     folder = CHECKOUT / "requirements"
-    dev = ["--universal", "--python-version=3.10", "dev.in", "-o", "dev.txt"]
-    uv(*pin, *dev, cwd=folder)
     # With Triton installed, vLLM would choose kernels that need a GPU.
     testbed = ["--universal", "--python-version=3.11", "--no-emit-package=triton"]
-    inputs = [source() / "requirements" / "common.txt", "testbed.in"]
-    uv(*pin, *testbed, *_without(*_UNUSED), *inputs, "-o", _REQUIREMENTS, cwd=folder)
+    testbed += [source() / "requirements/common.txt", REQUIREMENTS.with_suffix(".in")]
+    testbed += ["--exclude-newer=2025-09-20"] if ON_0_10 else _without(*_UNUSED)
+    uv(*pin, *testbed, "-o", REQUIREMENTS, cwd=folder)
+    if ON_0_10:
+        return
+    dev = ["--universal", "--python-version=3.10", "dev.in", "../pyproject.toml"]
+    uv(*pin, *dev, "-o", "dev.txt", cwd=folder)
+    router = ["--universal", "--python-version=3.11", "router.in"]
+    uv(*pin, *router, "-o", "router.txt", cwd=folder)
     store = ["--python-platform=linux", "--python-version=3.12", "store.in"]
     store += _without(*_UNUSED, "triton")
     uv(*pin, *store, "-o", CHECKOUT / "deploy/image/store.txt", cwd=folder)

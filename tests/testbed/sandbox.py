@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.testbed import provision
-from tests.testbed.cache import CACHE, CHECKOUT, progress
+from tests.testbed.cache import CACHE, CHECKOUT, ON_0_10, progress
 
 # Holds the path of the vLLM tree under test, inside the sandbox only.
 TREE_VARIABLE = "STAGEWISE_TESTBED_TREE"
@@ -38,6 +38,16 @@ _SETTINGS = {
 }
 
 
+def _for_the_release():
+    if not ON_0_10:
+        return {"STAGEWISE_TESTBED_KERNELS": str(provision.kernel_library())}
+    return {
+        "LD_LIBRARY_PATH": str(provision.fake_libcuda()),
+        "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE": "shm",
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    }
+
+
 def environment(tree):
     """The variables under which `python` imports the vLLM in `tree`."""
     path = [tree, provision.plugin(), CHECKOUT / "tools"]
@@ -50,11 +60,11 @@ def environment(tree):
     return {
         **inherited,
         **_SETTINGS,
+        **_for_the_release(),
         TREE_VARIABLE: str(tree),
         "PATH": f"{provision.environment() / 'bin'}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "STAGEWISE_CACHE": str(CACHE),
-        "STAGEWISE_TESTBED_KERNELS": str(provision.kernel_library()),
         "VLLM_CACHE_ROOT": str(CACHE / "vllm"),
     }
 

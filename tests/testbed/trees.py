@@ -38,3 +38,9 @@ def patched_tree(without=()):
 
     inputs = [chosen.digest, *sorted(CHECKOUT.glob("tools/stagewise/*.py"))]
     return cached("patched", inputs, build)
+
+
+def changed_modules(series):
+    """The modules of vLLM that a series changes or adds."""
+    paths = sorted({change.path for patch in series.patches for change in patch.diffs})
+    return [p[:-3].replace("/", ".") for p in paths if p.startswith("vllm/")]

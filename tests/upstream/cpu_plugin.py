@@ -1,6 +1,7 @@
 """A pytest plugin for upstream's unit tests, the same on stock and patched."""
 
 import gc
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,8 @@ _CONFIGS = {
 
 def pytest_sessionstart():
     for name, (kind, architecture, shape) in _CONFIGS.items():
+        if kind not in transformers.CONFIG_MAPPING:
+            continue  # It is newer than this release.
         transformers.AutoConfig.for_model(
             kind, architectures=[architecture], dtype="float16", **shape
         ).save_pretrained(Path(name))
@@ -57,8 +60,16 @@ def _save_llava_processor(folder):
 
 
 def pytest_collection_finish():
+    from vllm import __version__
     from vllm.config import VllmConfig
 
+    if __version__ == "0.10.2":
+        # Its fixture for a process group asks for NCCL.
+        conftest = sys.modules["tests.conftest"]
+        start = conftest.init_distributed_environment
+        conftest.init_distributed_environment = lambda **options: start(
+            **options | {"backend": "gloo"}
+        )
     # These tests build schedulers and connectors, but never the CPU model runner,
     # so what that runner lacks, such as speculative decoding, does not matter.
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda _: []

@@ -8,12 +8,13 @@ from xml.etree import ElementTree
 from stagewise import applier
 from stagewise.tree import Tree
 from tests.testbed import provision, sandbox, trees
+from tests.testbed.cache import VLLM_VERSION
 
 HERE = Path(__file__).parent
 
 
 def entries(name):
-    lines = (HERE / name).read_text().splitlines()
+    lines = (HERE / VLLM_VERSION / name).read_text().splitlines()
     return [line for line in lines if line and not line.startswith("#")]
 
 
@@ -22,17 +23,23 @@ CANNOT_RUN = entries("cannot_run.txt")
 LIFTED = entries("lifted.txt")
 
 
-def run(folder, *, patched):
-    """The outcome of each test by its id."""
+def prepare(folder, series):
+    """Make a folder from which to run upstream's tests, as a series leaves them."""
     trees.link_tree(provision.source(), folder)
-    if patched:
-        applier.apply(Tree.locate(str(folder)), trees.series())
+    if series:
+        applier.apply(Tree.locate(str(folder)), series)
     # The tests must import the wheel, which has the compiled parts.
     shutil.rmtree(folder / "vllm")
     shutil.rmtree(folder / "vllm.egg-info")
     shutil.copy(HERE / "cpu_plugin.py", folder)
+
+
+def run(folder, *, patched):
+    """The outcome of each test by its id."""
+    prepare(folder, trees.series() if patched else None)
+    present = [suite for suite in SUITES if patched or (folder / suite).exists()]
     selection = [
-        *(suite for suite in SUITES if suite not in CANNOT_RUN),
+        *(suite for suite in present if suite not in CANNOT_RUN),
         *(f"--deselect={test}" for test in CANNOT_RUN),
     ]
     options = ["-q", "-p", "cpu_plugin", "--timeout=300", "--junitxml=report.xml"]

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.testbed import trees
+from tests.testbed.cache import ON_0_10
 from tests.upstream import runner
 
 # An hour, since one test here is all of upstream's.
@@ -38,7 +39,9 @@ def test_every_test_file_that_we_patch_is_run():
 
 def test_nothing_fails_on_the_patched_tree(outcomes):
     assert runner.having(outcomes("patched"), "failed") == []
-    assert len(runner.having(outcomes("patched"), "passed")) > 1500
+    assert len(runner.having(outcomes("patched"), "passed")) > (
+        100 if ON_0_10 else 1500
+    )
 
 
 @pytest.mark.slow

@@ -97,17 +97,26 @@ class Series:
 def supported_versions(home: Path) -> list[str]:
     """The vLLM releases that have a series, oldest first."""
     versions = [path.parent.name for path in home.glob("patches/*/series")]
-    return sorted(versions, key=lambda v: [int(n) for n in re.findall(r"\d+", v)])
+    return sorted(versions, key=release_numbers)
+
+
+def release_numbers(version: str) -> list[int]:
+    """The leading numbers of a version, by which releases are ordered."""
+    numbers = re.match(r"\d{1,9}(\.\d{1,9})*", version)
+    return [int(n) for n in numbers[0].split(".")] if numbers else []
 
 
 def load_series(home: Path, version: str) -> Series:
     """Read the series for a vLLM release."""
     supported = supported_versions(home)
     if version not in supported:
+        own = release_numbers(version)
+        later = [each for each in supported if own and release_numbers(each) >= own]
+        cure = f"Move to vLLM {later[0]}" if later else "Install a supported release"
         raise StagewiseError(
             "unsupported-version",
             f"there are no patches for vLLM {version}; supported: "
-            f"{', '.join(supported) or 'none'}. Install a supported release, or "
+            f"{', '.join(supported) or 'none'}. {cure}, or "
             "pass --vllm VERSION to try that series on this tree.",
         )
     index = home / "patches" / version / "series"

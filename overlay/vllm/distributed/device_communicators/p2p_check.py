@@ -2,6 +2,8 @@
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """Decides whether the GPUs of one process group can access each other's memory."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import itertools
@@ -21,14 +23,17 @@ import vllm.distributed.device_communicators.all_reduce_utils as all_reduce_util
 import vllm.envs as envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.utils.import_utils import import_pynvml
 
 logger = init_logger(__name__)
 
 _CACHE_FORMAT = 1
 
 
-def vote_on_p2p(rank: int, physical_ids: Sequence[int]) -> bool:
+def vote_on_p2p(
+    rank: int,
+    physical_ids: Sequence[int],
+    visible_ids: Sequence[int] | None = None,
+) -> bool:
     """This rank's part of the verdict, which is yes only if all ranks say so.
 
     It involves no other process and never raises, so every rank reaches the vote.
@@ -36,10 +41,12 @@ def vote_on_p2p(rank: int, physical_ids: Sequence[int]) -> bool:
     Args:
         rank: This rank within the group.
         physical_ids: The GPU of each rank, all on this machine.
+        visible_ids: The GPUs that this process sees, in order. By default the
+            platform is asked.
 
     """
     try:
-        devices = _visible_ordinals(physical_ids)
+        devices = _visible_ordinals(physical_ids, visible_ids)
         peers = (device for device in devices if device != devices[rank])
         if envs.VLLM_SKIP_P2P_CHECK:
             can_access = torch.cuda.can_device_access_peer
@@ -51,8 +58,10 @@ def vote_on_p2p(rank: int, physical_ids: Sequence[int]) -> bool:
         return False
 
 
-def _visible_ordinals(physical_ids: Sequence[int]) -> list[int]:
-    visible = [
+def _visible_ordinals(
+    physical_ids: Sequence[int], visible_ids: Sequence[int] | None
+) -> list[int]:
+    visible = visible_ids or [
         current_platform.visible_device_id_to_physical_device_id(ordinal)
         for ordinal in range(current_platform.device_count())
     ]
@@ -86,7 +95,8 @@ def _probe_once(physical_ids: Sequence[int], devices: Sequence[int]) -> bool:
 
 def _identify(physical_ids: Sequence[int]) -> dict[str, object] | None:
     """What a result holds for. A cache folder may be shared between machines."""
-    nvml = import_pynvml()
+    import vllm.third_party.pynvml as nvml
+
     try:
         nvml.nvmlInit()
         try:

@@ -7,6 +7,8 @@ layer's blocks is a valid address in the next layer's, so no transfer error
 would reveal it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 
 

@@ -7,6 +7,8 @@ group. So more groups make blocks smaller on a stage that holds many layers of o
 kind, but each request needs blocks in every group.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction

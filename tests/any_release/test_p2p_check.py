@@ -5,7 +5,6 @@ import pytest
 
 from tests.testbed.p2p import Cluster
 
-pytestmark = pytest.mark.matrix
 checks = pytest.mark.parametrize("probe", [None, "works"], ids=["driver", "probe"])
 
 
@@ -16,6 +15,12 @@ def test_only_the_group_with_a_broken_link_is_off(tmp_path, probe):
     cluster = Cluster(tmp_path, [range(8)] * 2, 2, broken, probe)
     assert cluster.start() == ["on"] * 7 + ["off"]
     assert [len(each["pairs"]) for each in cluster.probes] == [2] * 8 * bool(probe)
+
+
+def test_a_node_whose_probe_stalls_holds_nobody_up(tmp_path):
+    """Report D: the second node is shut down while its probe runs."""
+    cluster = Cluster(tmp_path, [range(8)] * 2, 2, [], "works", lost_node=1)
+    assert cluster.start() == ["on"] * 4
 
 
 @checks
