@@ -2,7 +2,10 @@
 # cache. docs/testing.md describes them.
 
 PYTHON ?= python3
-WORK ?= work
+# The vLLM release for a single tier, `testbed` or `edit`.
+VLLM ?= 0.35.0
+export STAGEWISE_VLLM = $(VLLM)
+WORK ?= work$(filter-out -0.35.0,-$(VLLM))
 
 BIN := .venv/bin
 TOOLS := .venv/.ready
@@ -12,11 +15,11 @@ MARKS := not slow
 
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
-	test-engines test-infinistore test-upstream test-packaging test-series bench \
-	testbed edit export lock
+	test-engines test-infinistore test-upstream test-packaging test-series \
+	test-0.10.2 bench testbed edit export lock
 
 help: ## list the targets
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
+	@sed -n 's/^\([a-z0-9.-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
 
 $(TOOLS): requirements/dev.txt
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { \
@@ -31,11 +34,11 @@ demo: $(TOOLS) ## serve a model with PP2 prefill and PP2 decode, on the CPU
 	@$(TESTBED) demo
 
 quick: lint ## the checks for an edit loop
-	$(BIN)/pytest -q tests/applier tests/overlay
+	$(BIN)/pytest -q tests/applier tests/check tests/overlay
 	$(TESTBED) run pytest -q -m 'not slow and not matrix' tests/connector \
 		--ignore=tests/connector/store
 
-test: lint test-tools test-connector test-upstream test-packaging test-engines test-series ## what CI runs
+test: lint test-tools test-connector test-upstream test-packaging test-engines test-series test-0.10.2 ## what CI runs
 
 test-full: MARKS :=
 test-full: test test-infinistore ## the same, with the slow matrices and InfiniStore
@@ -49,11 +52,11 @@ format: $(TOOLS) ## let ruff fix what it can
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-test-tools: $(TOOLS) ## the applier, and the overlay's pure modules
-	$(BIN)/pytest -q -m '$(MARKS)' tests/applier tests/overlay
+test-tools: $(TOOLS) ## the stagewise command, and the overlay's pure modules
+	$(BIN)/pytest -q -m '$(MARKS)' tests/applier tests/check tests/commands tests/overlay
 
 test-connector: $(TOOLS) ## the connector over real NIXL, with no model
-	$(TESTBED) run pytest -q -m '$(MARKS)' tests/connector
+	$(TESTBED) run pytest -q -m '$(MARKS)' tests/connector tests/any_release
 
 test-engines: $(TOOLS) ## full engines against transformers
 	$(TESTBED) run pytest -v -m '$(MARKS)' tests/engines
@@ -71,6 +74,12 @@ test-packaging: $(TOOLS) ## the package and the image
 test-series: $(TOOLS) ## the patch files, and that each patch is needed
 	$(BIN)/pytest -q -m '$(MARKS)' tests/series
 
+test-0.10.2: override VLLM = 0.10.2
+test-0.10.2: $(TOOLS) ## that series; test-full adds its image and upstream's tests
+	$(TESTBED) run pytest -q -m '$(MARKS)' tests/vllm_0_10 tests/any_release
+	$(BIN)/pytest -q -m '$(MARKS)' tests/series \
+		$(if $(MARKS),,tests/upstream tests/packaging/test_image.py)
+
 bench: $(TOOLS) ## print the measurements that the docs quote
 	$(TESTBED) run env VLLM_LOGGING_LEVEL=ERROR python -m benchmarks.grouping
 	$(TESTBED) run python -m benchmarks.confirmation
@@ -85,4 +94,5 @@ export: $(TOOLS) ## write those commits back to patches/ and overlay/
 	$(BIN)/python -m stagewise export '$(WORK)'
 
 lock: $(TOOLS) ## compile requirements/*.in
-	$(TESTBED) lock
+	STAGEWISE_VLLM=0.35.0 $(TESTBED) lock
+	STAGEWISE_VLLM=0.10.2 $(TESTBED) lock

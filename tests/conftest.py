@@ -1,12 +1,15 @@
+import json
 import os
 
 import pytest
 from hypothesis import settings
 
+from stagewise import cli
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-_NEED_VLLM = {"connector", "engines", "infinistore"}
+_NEED_VLLM = {"connector", "engines", "infinistore", "any_release", "vllm_0_10"}
 
 
 def pytest_collect_directory(path, parent):
@@ -16,7 +19,8 @@ def pytest_collect_directory(path, parent):
         if any(path == arg or path in arg.parents for arg in wanted):
             raise pytest.UsageError(
                 f"tests/{path.name} needs the testbed. Run: "
-                f"make testbed CMD='pytest tests/{path.name}'"
+                f"make testbed {'VLLM=0.10.2 ' * (path.name == 'vllm_0_10')}"
+                f"CMD='pytest tests/{path.name}'"
             )
 
 
@@ -33,3 +37,16 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"No test may skip in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def stagewise(capsys):
+    """Runs the command, for its exit status and its JSON or else its `text`."""
+
+    def run(*args, text=False):
+        capsys.readouterr()
+        status = cli.main([*map(str, args), *["--json"] * (not text)])
+        output = capsys.readouterr()
+        return status, output.out + output.err if text else json.loads(output.out)
+
+    return run

@@ -11,7 +11,7 @@ import pytest
 
 from tests.packaging.buildah import Buildah
 from tests.testbed import provision, trees
-from tests.testbed.cache import CHECKOUT, cached
+from tests.testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION, cached
 from tests.testbed.system import require_programs, run
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="buildah needs root here")
@@ -19,12 +19,13 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="buildah needs root he
 SUITE, PYTHON = "bookworm", "3.11"
 SITE = f"/usr/local/lib/python{PYTHON}/dist-packages"
 ENTRY_POINT = ["vllm", "serve"]
-PINS = json.loads((CHECKOUT / "deploy/image/0.35.0.json").read_text())
+PINS = json.loads(provision.PINS.read_text())
 
 PROBE = """
 import importlib.metadata, json, shutil, sys
 import nixl, ray.dashboard.agent, ray.dashboard.optional_deps
-import vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+KVConnectorFactory._registry["NixlConnector"]()
 import vllm.v1.engine.core as core
 print(json.dumps({
     "digest": core.patch_set_digest(),
@@ -55,7 +56,7 @@ def debian():
 
 def dependencies():
     """All but what the Dockerfile adds, to be mounted and never copied."""
-    lines = (CHECKOUT / "requirements/testbed.txt").read_text().splitlines()
+    lines = provision.REQUIREMENTS.read_text().splitlines()
     added = ("ray=", "nixl", "aibrix", "infinistore")
     wanted = [line for line in lines if not line.startswith(added)]
 
@@ -112,6 +113,8 @@ def assert_whole(buildah, image, **versions):
     assert {patch["state"] for patch in status["patches"]} == {"applied"}
     assert json.loads(buildah.run(container, "cat", "/etc/stagewise.json")) == status
     assert status["digest"] == digest
+    manifest = "echo 'kind: Pod' | stagewise check -"
+    assert "0 error(s)" in buildah.run(container, "sh", "-c", manifest)
     assert buildah.config(image)["Entrypoint"] == ENTRY_POINT
 
 
@@ -126,6 +129,9 @@ def test_the_store_target(buildah, base):
     """Debian has no Python 3.12, so this machine's is mounted."""
     target = ["localhost/store", "--target=store", "--layers"]
     result = buildah.build(CHECKOUT, base, *target, check=False)
+    if ON_0_10:
+        assert result.returncode and "have no store" in result.stderr
+        return
     assert result.returncode and "--build-arg STORE_PYTHON=" in result.stderr
 
     find = [sys.executable, "-m", "uv", "python", "find", "--system", "3.12"]
@@ -142,7 +148,7 @@ def test_the_store_target(buildah, base):
 @pytest.mark.slow
 def test_a_base_with_uv_and_its_own_ray_keeps_that_ray(buildah, image):
     """Which is also an upgrade, since this base is an image of ours."""
-    own = "2.60.0"
+    own = "2.49.1" if ON_0_10 else "2.60.0"
     script = f"""
         pip install -q --break-system-packages --no-deps uv ray=={own}
         pip uninstall -qy --break-system-packages aiohttp-cors
@@ -155,8 +161,8 @@ def test_a_base_with_uv_and_its_own_ray_keeps_that_ray(buildah, image):
 @pytest.mark.parametrize(
     ("edit", "file", "says"),
     [
-        ("s/0.35.0/0.34.0/", "_version.py", "there are no patches for vLLM 0.34.0"),
-        ("s/_inflight_prefills/_x/", "v1/core/sched/scheduler.py", "does not fit"),
+        (f"s/{VLLM_VERSION}/0.9.2/", "_version.py", "Move to vLLM 0.10.2"),
+        ("s/self/x/", "v1/core/sched/scheduler.py", "does not fit"),
     ],
     ids=["unsupported", "conflicting"],
 )

@@ -42,7 +42,8 @@ def test_the_installed_command_patches_its_own_environment(repository, tmp_path,
         (package,) = (tmp_path / "dist").iterdir()
     env = tmp_path / "env"
     run(sys.executable, "-m", "uv", "venv", "-q", "--python", sys.executable, env)
-    run(sys.executable, "-m", "uv", "pip", "install", "-q", "--python", env, package)
+    install = [sys.executable, "-m", "uv", "pip", "install", "-q", "--python", env]
+    run(*install, "--no-deps", package)
     site = next(env.glob("lib/python*/site-packages"))
     installed = {path.name.partition("-")[0] for path in site.glob("[a-z]*")}
     assert installed == {"stagewise", "vllm_stagewise"}
@@ -56,3 +57,11 @@ def test_the_installed_command_patches_its_own_environment(repository, tmp_path,
     assert stagewise("--status")["digest"] == trees.series().digest
     assert "vllm/distributed/kv_transfer/stage_overlap.py" in files
     assert sorted(stagewise("--revert")["files"]) == sorted(files)
+
+    if form == "wheel":
+        check = [env / "bin/stagewise", "check", *CHECKOUT.glob("deploy/kubernetes/*")]
+        refusal = subprocess.run(check, capture_output=True, text=True)
+        assert refusal.returncode == 1 and "pip install" in refusal.stderr
+        shutil.rmtree(next(site.glob("vllm-0*")))
+        run(*install, package)
+        assert "4 vLLM command(s), 0 error(s)" in run(*check)

@@ -1,5 +1,6 @@
 """Without a patch, the test that its header names fails."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
@@ -33,12 +34,7 @@ def function(patch):
 def failed_without(patch, folder):
     tree = trees.patched_tree(without=[patch.name])
     # What is left must be whole, or any test would fail.
-    changed = {
-        c.path for p in trees.series().without([patch.name]).patches for c in p.diffs
-    }
-    modules = [
-        p[:-3].replace("/", ".") for p in sorted(changed) if p.startswith("vllm/")
-    ]
+    modules = trees.changed_modules(trees.series().without([patch.name]))
     tests = [patch.message.fields["Test"]]
     with (folder / "pytest.log").open("w") as log:
         return failed_tests(tests, tree, folder, modules, stdout=log, stderr=log)
@@ -58,13 +54,29 @@ def runs(request, tmp_path_factory):
         pool.shutdown(cancel_futures=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
 def test_left_out(patch, runs):
     assert runs[patch.name].result() == {function(patch)}
 
 
-@pytest.mark.slow
-def test_on_stock(tmp_path):
-    tests = [patch.message.fields["Test"] for patch in PATCHES]
+def starts_engines(patch):
+    return bool(
+        re.search(
+            "engines/|pairs|reports|hosts",
+            patch.message.fields["Test"].partition("::")[0],
+        )
+    )
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    "engines",
+    [False, pytest.param(True, marks=pytest.mark.slow)],
+    ids=["cheap", "engines"],
+)
+def test_on_stock(tmp_path, engines):
+    patches = [patch for patch in PATCHES if starts_engines(patch) == engines]
+    tests = [patch.message.fields["Test"] for patch in patches]
     failed = failed_tests(tests, provision.stock_tree(), tmp_path)
-    assert failed == {function(patch) for patch in PATCHES}
+    assert failed == {function(patch) for patch in patches}

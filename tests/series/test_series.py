@@ -11,7 +11,7 @@ import pytest
 
 from stagewise import workbench
 from tests.testbed import provision, trees
-from tests.testbed.cache import CHECKOUT
+from tests.testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION
 
 PATCHES = trees.series().patches
 
@@ -56,7 +56,7 @@ def test_apply_and_revert(work, tmp_path, origin):
 
     tree = trees.link_tree(origin(), tmp_path / "tree")
     before, files = listing(), run()["files"]
-    assert any(path.startswith("docs/") for path in files) == (
+    assert any(path.startswith("tests/") for path in files) == (
         origin is provision.source
     )
     assert filecmp.cmpfiles(tree, work, files, shallow=False)[0] == files
@@ -69,8 +69,16 @@ def test_apply_and_revert(work, tmp_path, origin):
     assert not filecmp.cmpfiles(work, origin(), kept, shallow=False)[0]
 
 
-def test_the_readme_lists_every_patch_and_every_report():
-    section = (CHECKOUT / "README.md").read_text().split("## What is patched")[1]
+def test_the_overlay_runs_on_the_oldest_python_of_the_release():
+    files = [path for patch in PATCHES for path in patch.message.items("Overlay")]
+    oldest = f"--target-version={'py39' if ON_0_10 else 'py311'}"
+    ruff = [sys.executable, "-m", "ruff", "check", "--select=FA102", oldest]
+    subprocess.run([*ruff, *files], cwd=CHECKOUT / "overlay", check=True)
+
+
+def test_the_docs_list_every_patch_and_every_report():
+    page = CHECKOUT / (f"docs/vllm-{VLLM_VERSION}.md" if ON_0_10 else "README.md")
+    section = page.read_text().split("## What is patched")[1]
     areas, reports = section.partition("\n## ")[0].strip().split("\n\n")
 
     def names(text):

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from stagewise import cli
 from tests.testbed import provision
 from tests.testbed.cache import progress
 
@@ -61,9 +62,10 @@ def main(folder=None):
     model, prompt, show = _load(folder)
     logs = Path(tempfile.mkdtemp(prefix="stagewise-demo-"))
     progress(f"Starting three engines (about a minute); their logs are in {logs}")
+    args = ["--no-skip-tokenizer-init"] * bool(folder)
     with (
-        Engine(model, "1x2", logs, role="kv_producer") as producer,
-        Engine(model, "1x2", logs, role="kv_consumer") as consumer,
+        Engine(model, "1x2", logs, role="kv_producer", args=args) as producer,
+        Engine(model, "1x2", logs, role="kv_consumer", args=args) as consumer,
         Engine(model, "1x1", logs, role=None) as single,
     ):
         try:
@@ -76,6 +78,10 @@ def main(folder=None):
         wait_until(lambda: consumer.tokens_received, "KV to be transferred")
         received = consumer.tokens_received
         pairs.assert_released(producer)
+        verify = ["verify", "--prefill", producer.url, "--decode", consumer.url]
+        print("$ stagewise", *verify)
+        proved = cli.main(verify) == 0
+        print()
 
     (split,), (alone,) = split["choices"], alone["choices"]
     logprobs = zip(*(choice["logprobs"]["token_logprobs"] for choice in (split, alone)))
@@ -94,7 +100,7 @@ def main(folder=None):
         ),
     ]:
         print(f"{label + ':':<26}{value}")
-    return 0 if same else 1
+    return 0 if same and proved else 1
 
 
 if __name__ == "__main__":

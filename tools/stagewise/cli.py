@@ -6,10 +6,25 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stagewise import __version__, apply_command, edit_command, export_command
+from stagewise import (
+    __version__,
+    apply_command,
+    check_command,
+    edit_command,
+    export_command,
+    rebase_command,
+    verify_command,
+)
 from stagewise.errors import StagewiseError
 
-_COMMANDS = {"apply": apply_command, "edit": edit_command, "export": export_command}
+_COMMANDS = {
+    "apply": apply_command,
+    "check": check_command,
+    "verify": verify_command,
+    "edit": edit_command,
+    "export": export_command,
+    "rebase": rebase_command,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         module.add_arguments(command)
+        command.set_defaults(usage_error=command.error)
         command.add_argument(
             "--json", action="store_true", help="print the result as one JSON object"
         )
@@ -42,6 +58,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         status, document, text = _COMMANDS[args.command].run(args)
     except StagewiseError as error:
         return _fail(error.code, str(error), args.json)
+    except argparse.ArgumentError as error:
+        return int(args.usage_error(str(error)))
+    except ModuleNotFoundError as error:
+        message = f"{error}. Install stagewise with its libraries: pip install ."
+        return _fail("missing-library", message, args.json)
     except OSError as error:
         message = f"{error}. Check that path and its permissions."
         return _fail("os-error", message, args.json)

@@ -80,6 +80,33 @@ class FileDiff:
         hunks = tuple(hunk.reversed() for hunk in self.hunks)
         return FileDiff(self.path, hunks, creates=self.deletes, deletes=self.creates)
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many lines it adds, and how many it removes."""
+        markers = [marker for hunk in self.hunks for marker, _ in hunk.lines]
+        return markers.count(_ADD), markers.count(_DROP)
+
+    def render(self) -> bytes:
+        """The diff in git's format, as `parse` reads it."""
+        old = "/dev/null" if self.creates else f"a/{self.path}"
+        new = "/dev/null" if self.deletes else f"b/{self.path}"
+        text = f"diff --git a/{self.path} b/{self.path}\n"
+        if self.creates or self.deletes:
+            text += f"{'new' if self.creates else 'deleted'} file mode 100644\n"
+        parts = [f"{text}--- {old}\n+++ {new}\n".encode()]
+        for hunk in self.hunks:
+            spans = []
+            for start, other in [(hunk.old_start, _ADD), (hunk.new_start, _DROP)]:
+                count = sum(marker != other for marker, _ in hunk.lines)
+                spans.append(f"{start if count else max(start - 1, 0)},{count}")
+            parts.append(f"@@ -{spans[0]} +{spans[1]} @@\n".encode())
+            for marker, line in hunk.lines:
+                is_cut = not line.endswith(b"\n")
+                parts.append(
+                    marker + line + b"\n\\ No newline at end of file\n" * is_cut
+                )
+        return b"".join(parts)
+
     def apply(self, content: bytes | None) -> Applied:
         """Apply the diff to a file's content, which is None for a missing file.
 

@@ -1,9 +1,7 @@
 """Turns a series into git commits on upstream's source, and back."""
 
-import os
 import re
 import shutil
-import subprocess
 import tarfile
 import tempfile
 from dataclasses import replace
@@ -12,6 +10,7 @@ from pathlib import Path
 from stagewise import diff
 from stagewise.applier import choose_series
 from stagewise.errors import StagewiseError
+from stagewise.git import git
 from stagewise.series import (
     PATCH_NAME,
     Message,
@@ -21,48 +20,38 @@ from stagewise.series import (
 )
 from stagewise.tree import Tree, is_runtime_path
 
-BASE_TAG = "upstream"
+BASE_TAG, BRANCH = "upstream", "stagewise"
 # The commit trailer that names the patch file.
 NAME_FIELD = "Patch"
 
-# No user's settings may change the output, and equal input gives equal commits.
-_GIT_ENV = {
-    "GIT_CONFIG_GLOBAL": os.devnull,
-    "GIT_CONFIG_NOSYSTEM": "1",
-    **{
-        f"GIT_{who}_{what}": value
-        for who in ("AUTHOR", "COMMITTER")
-        for what, value in [
-            ("NAME", "stagewise"),
-            ("EMAIL", "stagewise@localhost"),
-            ("DATE", "2000-01-01T00:00:00Z"),
-        ]
-    },
-}
 
-
-def lay_out(home: Path, source: Path, folder: Path, version: str | None) -> Series:
-    """Create a repository with upstream's source and one commit per patch."""
+def require_empty(folder: Path) -> None:
+    """Refuse a folder that may hold someone's work."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise StagewiseError(
             "not-empty",
             f"{folder} already exists. Export its commits and delete it, or name "
             "another folder.",
         )
+
+
+def lay_out(home: Path, source: Path, folder: Path, version: str | None) -> Series:
+    """Create a repository with upstream's source and one commit per patch."""
+    require_empty(folder)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        tree = Tree.locate(str(_unpack(source, Path(scratch))))
+        tree = unpack(source, Path(scratch))
         if tree.state.exists():
             raise StagewiseError(
                 "bad-source", f"{source} is patched. Revert it, or pass the sdist."
             )
         series = choose_series(home, tree, version)
-        _git(tree.root, "init", "--quiet", "--initial-branch=stagewise")
-        _git(tree.root, "config", "gc.auto", "0")
-        _git(tree.root, "config", "stagewise.series", series.version)
+        git(tree.root, "init", "--quiet", f"--initial-branch={BRANCH}")
+        git(tree.root, "config", "gc.auto", "0")
+        git(tree.root, "config", "stagewise.series", series.version)
         _commit(tree.root, f"vLLM {series.version}")
-        _git(tree.root, "tag", BASE_TAG)
+        git(tree.root, "tag", BASE_TAG)
         for patch in series.patches:
             for change in patch.diffs:
                 _write(tree.file(change.path), _patched(tree, patch.name, change))
@@ -77,15 +66,17 @@ def export(home: Path, folder: Path, *, check: bool = False) -> list[str]:
     """Write the repository's commits to `home`. Returns the paths that differed."""
     if not (folder / ".git").exists():
         raise _unexportable(f"{folder} is not a git repository", "Use `stagewise edit`")
-    version = _git(folder, "config", "--default=", "stagewise.series").decode().strip()
+    version = git(folder, "config", "--default=", "stagewise.series").decode().strip()
     if not re.fullmatch(r"\d[\w.]*", version):
         raise _unexportable(f"{folder} names no series", "Use `stagewise edit`")
-    if _git(folder, "status", "--porcelain", "--branch").splitlines()[1:]:
+    if git(folder, "status", "--porcelain", "--branch").splitlines()[1:]:
         raise _unexportable(f"{folder} has uncommitted changes", "Commit them first")
     if any((folder / ".git").glob("rebase-*")):
         raise _unexportable(f"{folder} is in a rebase", "Finish it first")
 
     wanted = _render(folder, version)
+    if pin := git(folder, "config", "--default=", "stagewise.sdist").strip():
+        wanted[f"patches/{version}/upstream.sha256"] = pin + b"\n"
     others_overlay = {
         f"overlay/{path}"
         for other in supported_versions(home)
@@ -108,10 +99,10 @@ def _render(folder: Path, version: str) -> dict[str, bytes | None]:
     files: dict[str, bytes | None] = {}
     names: list[str] = []
     for commit in (
-        _git(folder, "rev-list", "--reverse", f"{BASE_TAG}..").decode().split()
+        git(folder, "rev-list", "--reverse", f"{BASE_TAG}..").decode().split()
     ):
         message = Message.parse(
-            _git(folder, "log", "-1", "--format=%B", commit).decode()
+            git(folder, "log", "-1", "--format=%B", commit).decode()
         )
         name = message.fields.pop(NAME_FIELD, "")
         about = f"the commit {message.subject!r}"
@@ -138,7 +129,7 @@ def _render(folder: Path, version: str) -> dict[str, bytes | None]:
                 "Reword it or move it",
             )
         for path in overlay:
-            files[f"overlay/{path}"] = _git(folder, "show", f"{commit}:{path}")
+            files[f"overlay/{path}"] = git(folder, "show", f"{commit}:{path}")
         hunks = _hunks(folder, commit, [p for p in changed if p not in overlay])
         try:
             diff.parse(hunks)
@@ -156,9 +147,7 @@ def _render(folder: Path, version: str) -> dict[str, bytes | None]:
 
 def _changed(folder: Path, commit: str) -> dict[str, str]:
     """Git's status letter for each path that a commit changes."""
-    output = _git(
-        folder, "diff-tree", "-r", "-z", "--name-status", f"{commit}^", commit
-    )
+    output = git(folder, "diff-tree", "-r", "-z", "--name-status", f"{commit}^", commit)
     fields = output.decode().split("\0")
     return dict(zip(fields[1::2], fields[::2], strict=False))
 
@@ -166,16 +155,18 @@ def _changed(folder: Path, commit: str) -> dict[str, str]:
 def _hunks(folder: Path, commit: str, paths: list[str]) -> bytes:
     if not paths:
         return b""
-    text = _git(folder, "diff-tree", "-p", f"{commit}^", commit, "--", *paths)
+    text = git(folder, "diff-tree", "-p", f"{commit}^", commit, "--", *paths)
     # Blob ids change with every edit to an earlier patch.
     return re.sub(rb"(?m)^index [0-9a-f]+\.\.[0-9a-f]+( \d+)?\n", b"", text)
 
 
-def _unpack(source: Path, scratch: Path) -> Path:
+def unpack(source: Path, scratch: Path) -> Tree:
+    """A copy of vLLM's sdist, packed or not, in an empty folder."""
     if source.is_dir():
         skip = shutil.ignore_patterns(".git", "__pycache__")
         root = Tree.locate(str(source)).root
-        return Path(shutil.copytree(root, scratch / "src", symlinks=True, ignore=skip))
+        shutil.copytree(root, scratch / "src", symlinks=True, ignore=skip)
+        return Tree.locate(str(scratch / "src"))
     try:
         with tarfile.open(source) as archive:
             # Early releases of Python 3.10 and 3.11 have no filter.
@@ -186,7 +177,7 @@ def _unpack(source: Path, scratch: Path) -> Path:
         raise StagewiseError(
             "bad-source", f"{source} is not a whole vLLM sdist. Download it again."
         ) from None
-    return root
+    return Tree.locate(str(root))
 
 
 def _patched(tree: Tree, name: str, change: diff.FileDiff) -> bytes | None:
@@ -213,24 +204,8 @@ def _write(file: Path, content: bytes | None) -> None:
 
 
 def _commit(folder: Path, message: str) -> None:
-    _git(folder, "add", "--all", "--force")
-    _git(folder, "commit", "--quiet", "--cleanup=verbatim", f"--message={message}")
-
-
-def _git(folder: Path, *args: str) -> bytes:
-    if shutil.which("git") is None:
-        raise StagewiseError("no-git", "editing patches needs git. Install it.")
-    env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
-    result = subprocess.run(
-        ["git", "--literal-pathspecs", *args],
-        cwd=folder,
-        env=env | _GIT_ENV,
-        capture_output=True,
-    )
-    if result.returncode:
-        cause = result.stderr.decode(errors="replace").strip()
-        raise StagewiseError("git-failed", f"git {args[0]} failed in {folder}: {cause}")
-    return result.stdout
+    git(folder, "add", "--all", "--force")
+    git(folder, "commit", "--quiet", "--cleanup=verbatim", f"--message={message}")
 
 
 def _unexportable(cause: str, cure: str) -> StagewiseError:

@@ -1,0 +1,26 @@
+name: rebase
+
+# Fails once a new vLLM release conflicts with the newest series.
+on:
+  schedule:
+    - cron: "17 5 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  rebase:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install --constraint requirements/dev.txt .
+      - name: Carry the series to the newest release
+        shell: bash
+        run: |
+          echo '```' >> "$GITHUB_STEP_SUMMARY"
+          stagewise rebase --onto latest | tee -a "$GITHUB_STEP_SUMMARY"

@@ -1,0 +1,28 @@
+# InfiniStore and Redis, run by AIBrix's controller, for the two engines with a store.
+apiVersion: orchestration.aibrix.ai/v1alpha1
+kind: KVCache
+metadata:
+  name: kvcache
+  annotations:
+    kvcache.orchestration.aibrix.ai/backend: infinistore
+    # It reaches the server only while spec.cache has no template.
+    infinistore.kvcache.orchestration.aibrix.ai/link-type: IB
+spec:
+  cache:
+    image: aibrix/infinistore:20250502
+    replicas: 2
+    resources:
+      # The server takes nine tenths of this memory at once.
+      limits: {cpu: "8", memory: 64Gi, rdma/ib: "1"}
+  watcher:
+    image: aibrix/kvcache-watcher:nightly
+  metadata:
+    redis:
+      runtime:
+        image: redis:7.4
+        replicas: 1
+  service:
+    type: ClusterIP
+    ports:
+      - {name: service, port: 12345, targetPort: 12345, protocol: TCP}
+      - {name: manage, port: 8088, targetPort: 8088, protocol: TCP}

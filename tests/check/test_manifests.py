@@ -1,0 +1,369 @@
+"""`stagewise check FILE`: what it finds, and what it leaves alone."""
+
+import json
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.testbed.cache import CHECKOUT
+
+MANIFESTS = Path(__file__).with_name("manifests")
+OURS, STOCK = "vllm-stagewise:v0.35.0", "vllm/vllm-openai:v0.35.0"
+OLD = "vllm-stagewise:v0.10.2"
+HOST, PORT = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
+
+
+def nixl(role, name="NixlConnector"):
+    return (
+        f"--kv-transfer-config '{json.dumps({'kv_connector': name, 'kv_role': role})}'"
+    )
+
+
+def container(script, gpus=8, image=OURS, env=None, **fields):
+    return {
+        "image": image,
+        "command": ["sh", "-c", script],
+        "env": [{"name": k, "value": v} for k, v in (env or {}).items()],
+        "resources": {"limits": {"nvidia.com/gpu": gpus}},
+        **fields,
+    }
+
+
+def pod(*containers, **fields):
+    return {"spec": {"hostIPC": True, "containers": list(containers), **fields}}
+
+
+def deployment(*containers, kind="Deployment", replicas=1, **fields):
+    template = pod(*containers, **fields)
+    return {"kind": kind, "spec": {"replicas": replicas, "template": template}}
+
+
+def serve(flags, **options):
+    return deployment(container(f"vllm serve m {flags}", **options))
+
+
+def group(leader, worker, size=2):
+    templates = {"leaderTemplate": pod(leader), "workerTemplate": pod(worker)}
+    spec = {"leaderWorkerTemplate": {"size": size, **templates}}
+    return {"kind": "LeaderWorkerSet", "spec": spec}
+
+
+def ray(flags, worker=None, replicas=1, before="", spec=None, **options):
+    script = f"{before}vllm serve m --distributed-executor-backend ray {flags}"
+    worker = worker or container("ray start", image=options.get("image", OURS))
+    workers = {"replicas": replicas, "maxReplicas": 3, "template": pod(worker)}
+    head = {"template": pod(container(script, **options))}
+    cluster = {"headGroupSpec": head, "workerGroupSpecs": [workers], **(spec or {})}
+    return {"kind": "RayCluster", "spec": cluster}
+
+
+def shm(size):
+    mounts = [{"name": "shm", "mountPath": "/dev/shm"}]
+    volumes = [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": size}}]
+    engine = container("vllm serve m -tp 2", volumeMounts=mounts)
+    return deployment(engine, hostIPC=False, volumes=volumes)
+
+
+def pair(second_port, flags="", image=OURS):
+    script = f"vllm serve m {flags} {nixl('kv_both')} --port"
+    return deployment(
+        container(f"{script} 1", image=image, env={PORT: "5559"}),
+        container(f"{script} 2", image=image, env={PORT: second_port}),
+    )
+
+
+ON_THE_HOST = deployment(
+    container(f"vllm serve m {nixl('kv_both')}", env={HOST: "10.0.0.1"}),
+    hostNetwork=True,
+)
+NNODES = "vllm serve m -tp 8 -pp $(LWS_GROUP_SIZE) --nnodes"
+# An upper-case code is an error, and a lower-case one a warning.
+CASES = {
+    "fine": (serve("-tp 2 --pipeline_parallel_size=4 -O3 -cc.mode=0"), ""),
+    "gpus": (serve("-tp 4 -pp 3"), "TOO-FEW-GPUS"),
+    "gpus-dp": (serve("-tp 4 -dp 4"), "TOO-FEW-GPUS"),
+    "gpus-dp-elsewhere": (serve("-tp 4 -dp 4 -dpl 2"), ""),
+    "gpus-none": (serve("-tp 2", gpus=0), "too-few-gpus"),
+    "gpus-replicas-do-not-add": (
+        deployment(container("vllm serve m -tp 16"), kind="StatefulSet", replicas=2),
+        "TOO-FEW-GPUS",
+    ),
+    "gpus-own-ray": (
+        deployment(container("ray start; vllm serve m -tp 16"), replicas=2),
+        "",
+    ),
+    "gpus-ray": (ray("-tp 8 -pp 2"), ""),
+    "gpus-ray-short": (ray("-tp 8 -pp 3"), "TOO-FEW-GPUS"),
+    "gpus-ray-scales": (ray("-tp 8 -pp 4", spec={"enableInTreeAutoscaling": True}), ""),
+    "gpus-nnodes": (group(*[container(f"{NNODES} 2")] * 2), ""),
+    "gpus-nnodes-short": (
+        group(container(f"{NNODES} 3"), container("x")),
+        "TOO-FEW-GPUS",
+    ),
+    "gpus-no-backend": (
+        group(container("vllm serve m -tp 16"), container("ray start")),
+        "TOO-FEW-GPUS",
+    ),
+    "variable": (serve("-tp $TP", env={"TP": "16"}), "TOO-FEW-GPUS"),
+    "kubernetes-variable": (serve("-tp $(TP)", env={"TP": "16"}), "TOO-FEW-GPUS"),
+    "default": (serve('-tp "${TP:-16}"'), "TOO-FEW-GPUS"),
+    "unknown-variable": (serve("-tp $(nproc) -pp $PP $MORE"), ""),
+    "flags-in-a-variable": (
+        deployment(container('F="-tp 2 --pp 2"; exec /usr/bin/vllm serve m $F > log')),
+        "MISREAD-FLAG",
+    ),
+    "branch": (
+        deployment(container("N=2; if big; then N=16; fi; vllm serve m -tp $N")),
+        "",
+    ),
+    **{
+        name: (deployment(container(script, **fields)), expected)
+        for name, script, fields, expected in [
+            (
+                "array",
+                'A=(-tp 16); A+=(--pp 2); vllm serve m "${A[@]}"',
+                {},
+                "MISREAD-FLAG TOO-FEW-GPUS",
+            ),
+            ("array-command", 'A=(vllm serve m -tp 16); "${A[@]}"', {}, "TOO-FEW-GPUS"),
+            (
+                "joined",
+                'A=--headless; B="$A $A"; B+=" -tp 16"; vllm serve m $B',
+                {},
+                "TOO-FEW-GPUS",
+            ),
+            ("tested", "N=2; [ -f big ] && N=16; vllm serve m -tp $N", {}, ""),
+            ("either", "if big; then vllm serve m -tp 16; fi", {}, "too-few-gpus"),
+            ("sourced", ". /env; vllm serve m -tp ${N:-16}", {}, ""),
+            ("env-from", "vllm serve m -tp ${N:-16}", {"envFrom": [{}]}, ""),
+            ("unset", "unset N; vllm serve m -tp ${N:-2}", {"env": {"N": "16"}}, ""),
+            (
+                "export-all",
+                f"set -ea; {HOST}=a; vllm serve m {nixl('kv_producer')}",
+                {},
+                "",
+            ),
+            (
+                "function",
+                f"f() {{ vllm serve m {nixl('kv_producer')}; }}; export {HOST}=a; f",
+                {},
+                "",
+            ),
+            (
+                "filled-in",
+                """vllm serve m --kv-transfer-config '{"a": $(R)}'""",
+                {},
+                "",
+            ),
+            ("here-document", "router; bash <<E\nvllm serve m\nE", {}, "unread-object"),
+            (
+                "lmcache",
+                "vllm serve m -n 1",
+                {"image": "lmcache/vllm-openai:v0.3.9"},
+                "",
+            ),
+        ]
+    },
+    "installs-from-a-file": (
+        ray("", before="pip install -r r; ", replicas=0, image=STOCK),
+        "",
+    ),
+    "gpus-ray-dp": (
+        group(container("vllm serve m -dp 2 -dpb ray", gpus=0), container("x")),
+        "",
+    ),
+    "nested-shell": (
+        deployment(container("nohup bash -ec 'vllm serve m --swap-space 0' &")),
+        "REJECTED-FLAG",
+    ),
+    "entry-point": (
+        deployment({"image": STOCK, "args": ["m", "--swap_space=4"]}),
+        "REJECTED-FLAG",
+    ),
+    "other-program": (deployment({"image": "vllm/router", "args": ["--x"]}), ""),
+    "swap-space-on-0.10": (serve("--swap-space 0", image=OLD), ""),
+    "unknown-release": (serve("--swap-space 0", image="vllm:latest"), "rejected-flag"),
+    "pp": (serve("--pp 2"), "MISREAD-FLAG"),
+    "pp-on-0.10": (serve("--pp 2", image=OLD), "REJECTED-FLAG"),
+    "abbreviation": (serve("--tensor-parallel 16"), "TOO-FEW-GPUS misread-flag"),
+    "no-backslash": (serve("\n  -tp 2\n  --port 1"), "SPLIT-COMMAND SPLIT-COMMAND"),
+    "folded-backslash": (serve("\\ --port 1"), "SPLIT-COMMAND"),
+    "json-unquoted": (serve('--kv-transfer-config {"kv_role":"kv_both"}'), "BAD-JSON"),
+    "json-escaped": (
+        serve(r'--kv-transfer-config "{\"kv_connector\": \"AIBrix\"}"', image=STOCK),
+        "NO-CONNECTOR",
+    ),
+    "partition": (serve("-pp 2", env={"VLLM_PP_LAYER_PARTITION": "10, 22"}), ""),
+    "partition-short": (
+        serve("-pp 3", env={"VLLM_PP_LAYER_PARTITION": "1,2"}),
+        "PARTITION",
+    ),
+    "partition-exported": (
+        deployment(container("export VLLM_PP_LAYER_PARTITION=1-2; vllm serve m -pp 2")),
+        "PARTITION",
+    ),
+    "partition-not-exported": (
+        deployment(container("VLLM_PP_LAYER_PARTITION=1,2,3; vllm serve m -pp 2")),
+        "",
+    ),
+    "localhost": (serve(nixl("kv_producer")), "LOCALHOST-SIDE-CHANNEL"),
+    "localhost-both": (serve(nixl("kv_both")), "localhost-side-channel"),
+    "localhost-consumer": (serve(nixl("kv_consumer")), ""),
+    "localhost-push": (
+        serve(nixl("kv_consumer", "NixlPushConnector"), env={HOST: "127.0.0.1"}),
+        "LOCALHOST-SIDE-CHANNEL",
+    ),
+    "localhost-maybe": (
+        serve(nixl("kv_producer"), envFrom=[{"configMapRef": {"name": "x"}}]),
+        "localhost-side-channel",
+    ),
+    "host-in-the-script": (
+        deployment(
+            container(f"{HOST}=$(hostname -i) vllm serve m {nixl('kv_producer')}")
+        ),
+        "",
+    ),
+    "ports": (pair("5560", "-tp 8"), ""),
+    "ports-equal": (pair("5559"), "PORT-CLASH"),
+    "ports-dp": (pair("5560", "-dp 2"), "PORT-CLASH"),
+    "ports-on-0.10": (pair("5560", "-tp 2", OLD), "PORT-CLASH"),
+    "ports-report-a": (pair("5569", "-tp 2 -pp 2", OLD), ""),
+    "ports-http": (serve(f"{nixl('kv_consumer')} --port 5600"), "PORT-CLASH"),
+    "ports-host-network": ({"kind": "List", "items": [ON_THE_HOST] * 2}, "port-clash"),
+    "stock-stages": (
+        serve(f"-pp 2 {nixl('kv_consumer')}", image=STOCK),
+        "NEEDS-PATCHES",
+    ),
+    "stock-patched-here": (
+        deployment(
+            container(
+                f"python tools/apply.py; vllm serve m -pp 2 {nixl('kv_consumer')}",
+                image=STOCK,
+            )
+        ),
+        "",
+    ),
+    "no-store-on-0.10": (serve(nixl("kv_both", "AIBrixX"), image=OLD), "NO-CONNECTOR"),
+    "no-nixl": (
+        serve(nixl("kv_consumer"), image="vllm/vllm-openai:v0.10.2"),
+        "NO-NIXL",
+    ),
+    "no-ray": (ray("", image=STOCK), "NO-RAY NO-RAY"),
+    "images": (ray("", container("x", image=OLD)), "DIFFERENT-IMAGES"),
+    "images-maybe": (ray("", container("x", image="mine:1")), "different-images"),
+    "packages": (
+        ray("", before="pip3 install -i url -U pandas; "),
+        "different-packages",
+    ),
+    "packages-extra": (
+        ray("", before="pip install vllm[audio]; "),
+        "different-packages",
+    ),
+    "packages-pinned": (
+        ray("", container("uv pip install ray==2"), before="pip install ray==3; "),
+        "DIFFERENT-PACKAGES",
+    ),
+    "variables-are-passed-on": (ray("", env={"AIBRIX_X": "1"}), ""),
+    "other-kind": (deployment(container("router"), kind="deployment"), "unread-object"),
+    "shm": (shm("1Gi"), ""),
+    "shm-small": (shm("128Mi"), "SHARED-MEMORY"),
+}
+
+
+@pytest.mark.parametrize(("document", "expected"), CASES.values(), ids=CASES)
+def test_findings(stagewise, tmp_path, document, expected):
+    (file := tmp_path / "m.yaml").write_text(
+        yaml.safe_dump(json.loads(json.dumps(document)))
+    )
+    status, report = stagewise("check", file)
+    codes = [
+        f["code"].upper() if f["severity"] == "error" else f["code"]
+        for f in report["findings"]
+    ]
+    assert sorted(codes) == expected.split()
+    assert status == (expected != expected.lower())
+    assert stagewise("check", file, "--strict")[0] == bool(expected)
+    assert report["engines"] or "router" in str(document)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["report-d.yaml", "report-e.yaml"])
+def test_every_fault_of_a_report_is_named_on_its_line(
+    stagewise, tmp_path, name, encoding
+):
+    text = (MANIFESTS / name).read_text()
+    newline = "\n" if encoding == "utf-8" else "\r\n"
+    (file := tmp_path / name).write_text(text, encoding, newline=newline)
+    expected = {
+        (number, code)
+        for number, line in enumerate(text.splitlines(), 1)
+        for code in line.partition(" # ")[2].split()
+    }
+    status, report = stagewise("check", file)
+    assert {(f["line"], f["code"]) for f in report["findings"]} == expected
+    assert status == 1 and not report["ok"]
+    output = stagewise("check", file, text=True)[1]
+    for each in report["findings"]:
+        assert f"{file}:{each['line']}: {each['severity']}: {each['cause']}" in output
+        assert each["cure"] in output
+
+
+def test_the_release_can_be_given(stagewise):
+    report = stagewise("check", MANIFESTS / "report-e.yaml", "--vllm", "v0.10.2")[1]
+    severities = {each["code"]: each["severity"] for each in report["findings"]}
+    assert (
+        "rejected-flag" not in severities and severities["shared-memory"] == "warning"
+    )
+
+
+def test_a_partition_against_the_model(stagewise, tmp_path):
+    config = {"num_hidden_layers": 32, "num_attention_heads": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    manifest = serve("-pp 2", env={"VLLM_PP_LAYER_PARTITION": "10,20"})
+    (file := tmp_path / "m.json").write_text(json.dumps(manifest))
+    assert (
+        "the model has 32"
+        in stagewise("check", file, "--model", tmp_path, text=True)[1]
+    )
+
+
+def test_our_own_manifests(stagewise):
+    status, report = stagewise("check", *CHECKOUT.glob("deploy/kubernetes/*.yaml"))
+    assert (status, report["findings"]) == (0, [])
+    layouts = sorted((engine["tp"], engine["pp"]) for engine in report["engines"])
+    assert layouts == [(2, 2), (2, 2), (2, 8), (4, 1)]
+
+
+def test_anchors_and_merge_keys(stagewise, tmp_path):
+    (file := tmp_path / "m.yaml").write_text(
+        textwrap.dedent("""\
+            kind: Pod
+            base: &base
+              image: vllm/vllm-openai:v0.35.0
+              args: [m, --swap-space=1]
+            spec:
+              containers: [{<<: *base}, {<<: [*base], args: [m]}]
+            """)
+    )
+    report = stagewise("check", file)[1]
+    assert len(report["engines"]) == 2
+    assert [(f["line"], f["code"]) for f in report["findings"]] == [
+        (4, "rejected-flag")
+    ]
+
+
+def test_every_code_is_documented():
+    source = "".join(
+        f.read_text() for f in CHECKOUT.glob("tools/stagewise/check/*_rules.py")
+    )
+    tested = " ".join(codes for _, codes in CASES.values()).lower().split()
+    for file in MANIFESTS.iterdir():
+        tested += " ".join(re.findall(r" # (.*)", file.read_text())).split()
+    documented = re.findall(
+        r"(?m)^\| `([a-z0-9-]+)` \|", (CHECKOUT / "docs/check.md").read_text()
+    )
+    assert sorted(documented) == sorted(set(tested))
+    assert all(f'"{code}"' in source for code in documented)

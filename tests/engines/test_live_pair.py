@@ -1,0 +1,110 @@
+"""`stagewise verify` and vllm-router, on a pair with pipeline stages on both sides."""
+
+import copy
+import random
+import time
+
+import pytest
+
+from stagewise.verify import proof
+from tests.testbed import pairs
+from tests.testbed.engines import free_port, wait_until
+from tests.testbed.proxy import meddler, router
+
+slow = pytest.mark.slow
+# Short, so that what a broken pair leaves behind is soon gone.
+LEASE = {"kv_connector_extra_config": {"kv_lease_duration": 8}}
+CACHING = ["--enable-prefix-caching"]
+
+
+@pytest.fixture(scope="module")
+def engines(launch_shared):
+    producer = launch_shared("1x2", role="kv_producer", args=CACHING, connector=LEASE)
+    consumer = launch_shared("1x2:2,4", role="kv_consumer", args=CACHING)
+    return producer.wait(), consumer.wait()
+
+
+@pytest.fixture
+def verify(stagewise, engines, monkeypatch):
+    """Gives the exit status, and each check's result or else the error's code."""
+    producer, consumer = engines
+    random.seed(0)
+    monkeypatch.setattr(proof, "RELEASE_SECONDS", 3)
+    wait_until(lambda: not producer.metric("kv_cache_usage_perc"), "leases to end")
+
+    def verify(*args, prefill=producer.url, decode=consumer.url):
+        status, report = stagewise(
+            "verify", "--prefill", prefill, "--decode", decode, *args
+        )
+        verify.report = str(report)
+        if "error" in report:
+            return status, report["error"]["code"]
+        return status, " ".join(check["result"] for check in report["checks"])
+
+    return verify
+
+
+def test_behind_the_router(engines, tmp_path):
+    producer, consumer = engines
+    cases, received = producer.model.cases, consumer.tokens_received
+    with router(producer, consumer, tmp_path) as url:
+        front = copy.copy(consumer)
+        front.url = url
+        pairs.assert_answers(front.complete, cases)
+    least = sum(len(case.prompt) - 1 for case in cases)
+    wait_until(lambda: consumer.tokens_received - received >= least, "transferred KV")
+    pairs.assert_released(producer)
+
+
+def test_a_healthy_pair(verify, engines):
+    assert verify(prefill=f"{engines[0].url}/v1/") == (0, "pass pass pass")
+
+
+def test_the_api_key(verify, engines, monkeypatch):
+    with meddler(engines[1], key="s3cret") as url:
+        assert verify(decode=url) == (1, "unauthorized")
+        monkeypatch.setenv("VLLM_API_KEY", "s3cret\r\n")
+        assert verify(decode=url) == (0, "pass pass pass")
+    assert "s3cret" not in verify.report
+
+
+def test_a_busy_prefill_engine_is_not_proved(verify, engines):
+    with meddler(engines[0], lambda _: engines[0].complete([5], max_tokens=1)) as url:
+        assert verify(prefill=url) == (3, "pass pass unknown")
+
+
+def test_the_wrong_blocks(verify, engines):
+    def reverse(body):
+        if params := body["kv_transfer_params"]:
+            params["remote_block_ids"][0].reverse()
+            del params["remote_checksum"]
+
+    with meddler(engines[1], reverse) as url:
+        assert verify(decode=url) == (1, "fail fail pass")
+
+
+def test_a_decoder_that_silently_recomputes(verify, engines):
+    with meddler(engines[1], lambda body: body.pop("kv_transfer_params")) as url:
+        assert verify(decode=url) == (1, "pass fail fail")
+    assert "recomputed" in verify.report
+
+
+@slow
+def test_an_engine_with_no_connector(verify, launch):
+    plain = launch("1x1", role=None).wait()
+    assert verify(prefill=plain.url) == (1, "fail") and "offers no KV" in verify.report
+    assert verify(decode=plain.url) == (1, "pass fail fail")
+
+
+def test_a_decoder_that_fails_or_is_not_there(verify, engines):
+    def misdirect(body):
+        if params := body["kv_transfer_params"]:
+            params["remote_port"] = "nowhere"
+
+    with meddler(engines[1], misdirect) as url:
+        assert verify(decode=url) == (1, "fail") and "with 500" in verify.report
+    with meddler(engines[1], lambda _: time.sleep(5)) as url:
+        assert verify("--timeout=3", decode=url) == (1, "fail")
+        assert "in time" in verify.report
+    assert verify(decode=f"127.0.0.1:{free_port()}") == (1, "unreachable")
+    assert verify(decode="ftp://127.0.0.1") == (1, "bad-url")

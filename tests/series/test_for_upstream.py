@@ -1,0 +1,99 @@
+"""What `stagewise export --out` writes is fit for upstream."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stagewise import applier, upstream
+from stagewise.git import git
+from stagewise.series import Series
+from stagewise.tree import Tree
+from tests.testbed import provision, sandbox, trees
+from tests.testbed.cache import ON_0_10, VLLM_VERSION
+from tests.upstream import runner
+
+SERIES = trees.series()
+OFFERED = upstream.select(SERIES, [])
+
+
+def own_tests(patch):
+    return [c.path for c in patch.diffs if c.creates and c.path.startswith("tests/")]
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = trees.link_tree(provision.source(), tmp_path_factory.mktemp("upstream"))
+    git(folder, "init")
+    # Each new link to a file changes its ctime.
+    git(folder, "config", "core.trustctime", "false")
+    for args in ["add --all --force", "commit -m stock", "tag stock"]:
+        git(folder, *args.split())
+    return folder
+
+
+def export(stagewise, folder, *names):
+    status, report = stagewise(
+        "export", "--vllm", VLLM_VERSION, "--out", folder, *names
+    )
+    assert status == 0
+    return [Path(file) for file in report["files"] if file.endswith(".patch")]
+
+
+def test_each_patch_applies_and_passes_upstreams_ruff(stagewise, repository, tmp_path):
+    git(repository, "reset", "--hard", "stock")
+    ruff = [sys.executable, "-m", "ruff"]
+    for patch, file in zip(OFFERED, export(stagewise, tmp_path), strict=True):
+        git(repository, "am", "-k", "--whitespace=error", str(file))
+        message = git(repository, "log", "-1", "--format=%B").decode()
+        assert message.startswith(f"{patch.message.subject}\n\n{patch.message.body}")
+        assert "Assisted-by:" in message and "Signed-off-by" not in file.read_text()
+        text = file.with_suffix(".md").read_text()
+        for part in ("## Motivation", "## Modifications", "## Result", "AI assistance"):
+            assert part in text
+        assert "None of this was run on a GPU" in text
+        assert ON_0_10 or own_tests(patch), f"{patch.name} brings no test"
+
+        code = [change.path for change in patch.diffs if change.path.endswith(".py")]
+        # 0.10.2 formats with yapf, and lints with a ruff that lacks these rules.
+        checks = (
+            ["check --ignore=UP045,B912"] if ON_0_10 else ["check", "format --check"]
+        )
+        for check in checks:
+            command = [*ruff, *check.split(), "--no-cache", "--quiet", *code]
+            subprocess.run(command, cwd=repository, check=True)
+
+
+@pytest.mark.parametrize("patch", OFFERED, ids=lambda patch: patch.name)
+def test_one_patch_with_only_what_it_requires(stagewise, repository, tmp_path, patch):
+    git(repository, "reset", "--hard", "stock")
+    git(repository, "am", "-k", *map(str, export(stagewise, tmp_path, patch.name)))
+    subjects = git(repository, "log", "--format=%s", "stock..").decode().splitlines()
+    needed = [
+        other.message.subject
+        for other in reversed(SERIES.patches)
+        if patch not in SERIES.without([other.name]).patches
+    ]
+    assert subjects == needed
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("how", ["in turn", "alone"])
+def test_the_tree_imports_and_the_patchs_tests_pass(tmp_path, how):
+    jobs = []
+    for count, patch in enumerate(OFFERED, 1):
+        alone = how == "alone"
+        patches = upstream.select(SERIES, [patch.name]) if alone else OFFERED[:count]
+        series = Series(VLLM_VERSION, tuple(patches))
+        tree = trees.link_tree(provision.stock_tree(), tmp_path / patch.name)
+        applier.apply(Tree.locate(str(tree)), series)
+        folder, tests = tmp_path, own_tests(patch) * alone
+        if tests:
+            runner.prepare(folder := tmp_path / f"{patch.name}-tests", series)
+        jobs.append([str(tree), str(folder), trees.changed_modules(series), tests])
+    (file := tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    script = Path(__file__).with_name("in_each_tree.py")
+    assert sandbox.run(["python", script, file], provision.stock_tree()) == 0

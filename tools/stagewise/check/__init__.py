@@ -1,0 +1,1 @@
+"""What `stagewise check` does: reads manifests and model configurations."""

@@ -1,0 +1,84 @@
+"""Faults of NIXL's side channel."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from stagewise.check.documents import whole_number
+from stagewise.check.engines import Engine
+from stagewise.check.findings import Finding, finding
+
+_HOST, _PORT = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
+_OWN_ADDRESSES = ("localhost", "127.", "::1", "0.0.0.0")
+
+
+def check_side_channels(engines: Sequence[Engine]) -> Iterator[Finding]:
+    """Addresses that a peer cannot reach, and ports that two listeners want."""
+    # Only an engine's first node listens.
+    engines = [e for e in engines if e.connector("Nixl") and not e.has("--headless")]
+    for engine in engines:
+        if not any(
+            other is not engine and other.pod is engine.pod for other in engines
+        ):
+            yield from _check_host(engine)
+        ports, http = _ports(engine), engine.size("--port", 8000)
+        if http in ports:
+            yield _clash(engine, True, f"its own HTTP port, {http}", ports)
+    for first, second in itertools.combinations(engines, 2):
+        ours, theirs = _ports(second), _ports(first)
+        if max(ours.start, theirs.start) >= min(ours.stop, theirs.stop):
+            continue
+        place = f"{first.start.node.source.name}:{first.start.line()}"
+        if first.pod is second.pod:
+            certain = first.command.surely_runs and second.command.surely_runs
+            yield _clash(
+                second, certain, f"the engine at {place}, in the same pod", theirs
+            )
+        elif all(e.pod.spec.get("hostNetwork").is_true for e in (first, second)):
+            yield _clash(
+                second, False, f"the engine at {place}, if they share a node", theirs
+            )
+
+
+def _ports(engine: Engine) -> range:
+    is_old, word = engine.container.release.is_old, engine.command.env.get(_PORT)
+    if word:
+        first = whole_number(word.text) if word.known else None
+    else:
+        first = None if engine.container.may_have_more_env else 5557 if is_old else 5600
+    count = max(engine.local_dp, 1) * ((engine.tp or 1) if is_old else 1)
+    return range(first, first + count) if first else range(0)
+
+
+def _clash(engine: Engine, certain: bool, other: str, taken: range) -> Finding:
+    ports = _ports(engine)
+    span = f"ports {ports[0]} to {ports[-1]}" if ports[1:] else f"port {ports[0]}"
+    return finding(
+        engine.command.env.get(_PORT) or engine.start,
+        certain,
+        "port-clash",
+        f"This engine's side channel takes {span}, and clashes with {other}.",
+        f"Set {_PORT} to {max(taken.stop, ports.stop) + 100}, say.",
+    )
+
+
+def _check_host(engine: Engine) -> Iterator[Finding]:
+    found, word = engine.connector("Nixl"), engine.command.env.get(_HOST)
+    assert found
+    at, config = found
+    role, pushes = config.get("kv_role"), "Push" in config["kv_connector"]
+    if role == "kv_consumer" and not pushes:
+        return
+    if word and not (word.known and word.text.startswith(_OWN_ADDRESSES)):
+        return
+    may_be_right = engine.pod.spec.get("hostNetwork").is_true or (
+        engine.container.may_have_more_env if word is None else word.text == "0.0.0.0"
+    )
+    is_dialled = role == "kv_producer" or pushes
+    yield finding(
+        word or at,
+        is_dialled and not may_be_right,
+        "localhost-side-channel",
+        f"Peers{'' if is_dialled else ' that it prefills for'} are told to reach this "
+        f"engine at {word.text if word else 'localhost'}, which is their own pod.",
+        f"Set {_HOST} from the fieldRef status.podIP.",
+    )

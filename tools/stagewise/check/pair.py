@@ -1,0 +1,114 @@
+"""Whether a model's KV can move between two layouts, by the engine's own rules."""
+
+import itertools
+import re
+import runpy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stagewise.check.model import ATTENTION, NOTHING, Model
+from stagewise.errors import StagewiseError
+
+_KV_TRANSFER = "overlay/vllm/distributed/kv_transfer"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Tensor and pipeline parallel sizes, and the layers per stage if chosen."""
+
+    tp: int
+    pp: int
+    partition: tuple[int, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "Layout":
+        """Read `TPxPP` or `TPxPP:layers,per,stage`."""
+        size = r"([1-9]\d{0,3})"
+        pattern = rf"{size}[xX×]{size}(?::(\d{{1,5}}(?:,\d{{1,5}})*))?"
+        if not (match := re.fullmatch(pattern, "".join(text.split()))):
+            raise StagewiseError(
+                "bad-layout",
+                f"{text!r} is not a layout. Write TPxPP, such as 2x2, or add the "
+                "layers of each stage: 1x3:10,12,10.",
+            )
+        counts = tuple(map(int, match[3].split(","))) if match[3] else ()
+        return cls(int(match[1]), int(match[2]), counts)
+
+    def stages(self, layers: int) -> list[range]:
+        """Each stage's layers. vLLM gives spare ones to the stages before the last."""
+        even, spare = divmod(layers, self.pp)
+        counts = self.partition or [
+            even + (self.pp - 1 - spare <= i < self.pp - 1) for i in range(self.pp)
+        ]
+        if len(counts) != self.pp or sum(counts) != layers:
+            raise ValueError(
+                f"The partition {','.join(map(str, counts))} does not give {self.pp} "
+                f"stages {layers} layers in all."
+            )
+        bounds = [0, *itertools.accumulate(counts)]
+        return [range(start, end) for start, end in itertools.pairwise(bounds)]
+
+
+@dataclass(frozen=True)
+class Read:
+    """What all ranks of a decode stage read from one prefill stage."""
+
+    decode_stage: int
+    prefill_stage: int
+    layers: list[int]
+    bytes_per_token: int
+
+
+def plan_pair(
+    home: Path,
+    is_old: bool,
+    model: Model,
+    prefill: Layout,
+    decode: Layout,
+    item_bytes: int,
+) -> list[Read]:
+    """Every read, in the order of the decode stages.
+
+    Raises:
+        ValueError: If the engines would refuse this pair. The message says why.
+    """
+
+    def engine(module: str, function: str) -> Any:
+        return runpy.run_path(str(home / _KV_TRANSFER / f"{module}.py"))[function]
+
+    for tp in (prefill.tp, decode.tp):
+        if model.heads % tp or max(tp, model.kv_heads) % min(tp, model.kv_heads):
+            raise ValueError(
+                f"TP {tp} cannot split {model.heads} attention heads with "
+                f"{model.kv_heads} KV heads. Choose a TP that divides them."
+            )
+    for side in (prefill, decode):
+        if model.split_over_workers % (side.tp * side.pp):
+            raise ValueError(
+                f"It starts only if TP x PP divides {model.split_over_workers}."
+            )
+    if is_old:
+        if model.has_state:
+            raise ValueError(
+                "On 0.10.2 a model with Mamba layers cannot use a connector."
+            )
+        rule = engine("kv_connector/v1/nixl_peer_check", "check_decode_tp")
+        rule(decode.tp, prefill.tp, model.kv_heads)
+    else:
+        engine("layout_rules", "check_tp_sizes")(decode.tp, prefill.tp)
+
+    sources, targets = (
+        [{i for i in stage if model.layers[i] != NOTHING} for stage in stages]
+        for stages in (side.stages(len(model.layers)) for side in (prefill, decode))
+    )
+    overlapping = engine("stage_overlap", "overlapping_stages")
+    # Ranks beyond the number of KV heads each read a copy.
+    layer_bytes = max(model.kv_heads, decode.tp) * model.head_values * item_bytes
+    reads = []
+    for target, wanted in enumerate(targets):
+        for source in overlapping(wanted, sources):
+            layers = sorted(wanted & sources[source])
+            size = layer_bytes * sum(model.layers[i] == ATTENTION for i in layers)
+            reads.append(Read(target, source, layers, size))
+    return reads

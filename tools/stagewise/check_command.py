@@ -1,0 +1,139 @@
+"""`stagewise check`: its arguments and its output."""
+
+import argparse
+import re
+import string
+from dataclasses import asdict
+from typing import Any
+
+from stagewise.errors import StagewiseError
+from stagewise.series import default_home
+
+SUMMARY = "find faults in Kubernetes manifests, or plan a prefill and decode pair"
+EPILOG = """\
+examples:
+  stagewise check deploy/kubernetes/*.yaml
+  helm template . | stagewise check - --vllm 0.35.0
+  stagewise check --model ./Llama-3.1-70B --prefill 2x2 --decode 1x3
+
+exit status: 0 no errors; 1 an error was found, the pair is not supported, or the
+input cannot be read; 2 wrong usage"""
+
+_ITEM_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "fp8": 1, "float32": 4}
+_Result = tuple[int, dict[str, Any], str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help="a manifest, or - for standard input")
+    add("--vllm", metavar="VERSION", help="the release (default: the image's tag)")
+    add("--strict", action="store_true", help="let warnings fail the command too")
+    add(
+        "--model",
+        help="a model's folder, config.json or name on the hub; with FILE, "
+        "partitions are checked against its layers",
+    )
+    for side in ("prefill", "decode"):
+        add(f"--{side}", metavar="TPxPP", help="a layout, such as 2x2 or 1x3:10,12,10")
+    add(
+        "--kv-cache-dtype",
+        choices=_ITEM_BYTES,
+        default="auto",
+        help="for the bytes per token (default: auto, 16 bits)",
+    )
+
+
+def run(args: argparse.Namespace) -> _Result:
+    """Run the command. Returns its exit status, JSON document and text."""
+    if args.vllm is not None:
+        if not (match := re.match(r"v?(\d+\.\d+\.\d+)", args.vllm)):
+            raise StagewiseError(
+                "bad-version", f"{args.vllm!r} is not a release. Write it as 0.35.0."
+            )
+        args.vllm = match[1]
+    if args.files and not (args.prefill or args.decode):
+        return _check_files(args)
+    if args.model and args.prefill and args.decode and not args.files:
+        return _check_pair(args)
+    raise argparse.ArgumentError(
+        None, "give either FILE, or all of --model, --prefill and --decode"
+    )
+
+
+def _check_files(args: argparse.Namespace) -> _Result:
+    from stagewise.check.manifests import check_manifests
+    from stagewise.check.model import read_model
+
+    layers = len(read_model(args.model).layers) if args.model else None
+    engines, findings = check_manifests(args.files, args.vllm, layers)
+    errors = sum(each.severity == "error" for each in findings)
+    lines = [
+        f"{f.file}:{f.line}: {f.severity}: {f.cause} [{f.code}]\n    {f.cure}"
+        for f in findings
+    ]
+    lines.append(
+        f"{len(engines)} vLLM command(s), {errors} error(s), "
+        f"{len(findings) - errors} warning(s)."
+    )
+    document = {
+        "engines": [
+            {
+                "file": engine.start.node.source.name,
+                "line": engine.start.line(),
+                "vllm": engine.container.release.version,
+                "tp": engine.tp,
+                "pp": engine.pp,
+            }
+            for engine in engines
+        ],
+        "findings": [asdict(each) for each in findings],
+    }
+    return int(bool(errors or (args.strict and findings))), document, "\n".join(lines)
+
+
+def _check_pair(args: argparse.Namespace) -> _Result:
+    from stagewise.check.model import read_model
+    from stagewise.check.pair import Layout, plan_pair
+    from stagewise.check.release import Release
+    from stagewise.display import table
+    from stagewise.series import load_series
+
+    home, release = default_home(), Release(args.vllm, is_stock=False)
+    version = load_series(home, release.version or release.like).version
+    sides = {side: Layout.parse(getattr(args, side)) for side in ("prefill", "decode")}
+    model, item_bytes = read_model(args.model), _ITEM_BYTES[args.kv_cache_dtype]
+    document: dict[str, Any] = {"vllm": version, "supported": False, "reason": None}
+    try:
+        reads = plan_pair(
+            home, release.is_old, model, sides["prefill"], sides["decode"], item_bytes
+        )
+    except ValueError as error:
+        text = f"Not supported on patched vLLM {version}. {error}"
+        return 1, document | {"reason": str(error)}, text
+
+    total = sum(read.bytes_per_token for read in reads)
+    lines = [f"Supported on patched vLLM {version}. The stage of each layer:", ""]
+    digits = string.digits + string.ascii_lowercase
+    for name, layout in sides.items():
+        stages = layout.stages(len(model.layers))
+        bar = "".join(digits[i % len(digits)] * len(s) for i, s in enumerate(stages))
+        lines.append(f"  {name:<9}{bar}")
+    rows = [
+        (r.decode_stage, r.prefill_stage, _spans(r.layers), f"{r.bytes_per_token:,}")
+        for r in reads
+    ]
+    header = "Decode stage", "Reads prefill stage", "Layers", "Bytes per token"
+    lines += "", table(header, [*rows, ("all", "", "", f"{total:,}")])
+    if model.has_state:
+        lines.append("Mamba state moves too, once for each request.")
+    if model.has_window and not release.is_old:
+        lines.append("Layers with a window send only the tokens inside it.")
+    document |= {"supported": True, "bytes_per_token": total}
+    return 0, document | {"reads": [asdict(read) for read in reads]}, "\n".join(lines)
+
+
+def _spans(layers: list[int]) -> str:
+    starts = [i for i in layers if i - 1 not in layers]
+    ends = [i for i in layers if i + 1 not in layers]
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends))

@@ -1,0 +1,119 @@
+"""Writes patches as upstream takes them: mails for `git am`, and their descriptions."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from stagewise import diff
+from stagewise.errors import StagewiseError
+from stagewise.series import Patch, Series
+from stagewise.tree import is_runtime_path
+
+# Upstream asks for an RFC before a change of more lines than this.
+RFC_LINES = 500
+_CLOSING = """\
+In the stagewise project, `{test}` fails on vLLM {version}, and passes with its series \
+of patches.
+
+**None of this was run on a GPU or an RDMA card.** The tests ran on a CPU, over TCP, \
+with any call to CUDA faked. No model evaluation was run.
+
+**AI assistance:** a model, Claude, wrote this change, its tests and this text.
+
+<!-- Before you submit: read every line, run the tests and paste pytest's summary \
+above, say why no open pull request covers this, and sign off with \
+`git commit --amend --reset-author --signoff`. -->
+"""
+_OUTPUT = re.compile(r"\d{4}-[a-z0-9-]+\.(patch|md)")
+
+
+def select(series: Series, names: Sequence[str]) -> list[Patch]:
+    """The named patches and all that they require. By default, all for upstream."""
+    known = {patch.name: patch for patch in series.patches}
+    wanted = {name.removesuffix(".patch") for name in names}
+    if unknown := sorted(wanted - known.keys()):
+        raise StagewiseError(
+            "unknown-patch",
+            f"the series for vLLM {series.version} has no {', '.join(unknown)}. "
+            f"Choose from: {', '.join(known)}.",
+        )
+    wanted = wanted or {
+        name
+        for name, patch in known.items()
+        if "not for upstream" not in patch.message.fields["Remove-When"]
+    }
+    for patch in reversed(series.patches):
+        if patch.name in wanted:
+            wanted.update(patch.message.items("Requires"))
+    return [patch for patch in series.patches if patch.name in wanted]
+
+
+def write(series: Series, patches: Sequence[Patch], folder: Path) -> list[Path]:
+    """Write each patch and its pull request's text. Returns the files."""
+    files = {}
+    for number, patch in enumerate(patches, 1):
+        stem = folder / f"{number:04}-{patch.name}"
+        files[stem.with_suffix(".patch")] = _mail(series, patch)
+        files[stem.with_suffix(".md")] = _description(series, patch).encode()
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in folder.iterdir():
+        # It may have been edited, and `git am *.patch` would pick it up.
+        if _OUTPUT.fullmatch(file.name) and file.read_bytes() != files.get(file):
+            raise StagewiseError(
+                "not-empty", f"{file} is from another export. Name an empty folder."
+            )
+    for file, content in files.items():
+        file.write_bytes(content)
+    return list(files)
+
+
+def _mail(series: Series, patch: Patch) -> bytes:
+    trailers = [f"Link: {url}" for url in patch.message.items("Bug")]
+    lines = [
+        f"From {'0' * 40} Mon Sep 17 00:00:00 2001",
+        "From: stagewise <stagewise@localhost>",
+        # No [PATCH], since `git am -k` keeps all the tags or none.
+        f"Subject: {patch.message.subject}",
+        "Content-Type: text/plain; charset=UTF-8",
+        "",
+        patch.message.body,
+        "",
+        *trailers,
+        "Assisted-by: Claude",
+        "---",
+        "",
+    ]
+    changes = (_for_release(series, patch, change).render() for change in patch.diffs)
+    return "\n".join(lines).encode() + b"".join(changes)
+
+
+def _for_release(series: Series, patch: Patch, change: diff.FileDiff) -> diff.FileDiff:
+    """The overlay has the 88 columns of today's vLLM, and 0.10.2 allows 80."""
+    if series.version != "0.10.2" or change.path not in patch.message.items("Overlay"):
+        return change
+    first, second, rest = (change.apply(None).content or b"").split(b"\n", 2)
+    content = b"\n".join([first, second, b"# ruff: noqa: E501", rest])
+    return diff.FileDiff.between(change.path, None, content)
+
+
+def _description(series: Series, patch: Patch) -> str:
+    message = patch.message
+    tests = [
+        c.path for c in patch.diffs if re.search(r"^tests/.*/test_\w+\.py$", c.path)
+    ]
+    counts = {c.path: c.counts for c in patch.diffs}
+    added = sum(plus for path, (plus, _) in counts.items() if is_runtime_path(path))
+    lines = [f"# {message.subject}", "", "## Motivation", "", message.body, ""]
+    lines += (f"Reported in {url}.\n" for url in message.items("Bug"))
+    lines += "## Modifications", ""
+    lines += (f"- `{path}`: +{plus} -{minus}" for path, (plus, minus) in counts.items())
+    if required := message.items("Requires"):
+        subjects = (p.message.subject for p in series.patches if p.name in required)
+        lines += "", "It builds on:", "", *(f"- {subject}" for subject in subjects)
+    if added > RFC_LINES:
+        lines += "", f"It adds {added} lines to `vllm/`, so it needs an RFC first."
+    lines += "", "## Result", ""
+    if tests:
+        lines += "```sh", f"pytest {' '.join(tests)}", "```", ""
+    lines.append(_CLOSING.format(test=message.fields["Test"], version=series.version))
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What `stagewise verify` does: proves a live prefill and decode pair."""

@@ -1,0 +1,58 @@
+"""How far apart two greedy answers are."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+# Of the tokens that a step lists, the likeliest few are compared.
+LISTED, COMPARED = 20, 5
+# What one of those counts at least, if the other answer does not even list it.
+UNLISTED = 2.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The tokens chosen, and at each step the logprobs of the likeliest ones."""
+
+    tokens: list[str]
+    steps: list[dict[str, float]]
+
+    @classmethod
+    def of(cls, reply: Any) -> "Answer":
+        """Read a completion. Raises `LookupError` or `TypeError` if it is none."""
+        logprobs = reply["choices"][0]["logprobs"]
+        steps = [
+            {token: float(value) for token, value in dict(step).items()}
+            for step in logprobs["top_logprobs"]
+        ]
+        if not (steps and all(steps) and logprobs["tokens"]):
+            raise LookupError("logprobs")
+        return cls(list(logprobs["tokens"]), steps)
+
+
+def distance(a: Answer, b: Answer) -> float:
+    """The mean difference in logprobs over the steps that both reached alike.
+
+    Rounding may tip a near tie, and from there the answers have different pasts. So
+    tokens need not be equal, and the step where they part is the last to count.
+    """
+    differences = []
+    for ours, theirs, x, y in zip(a.tokens, b.tokens, a.steps, b.steps):
+        differences.append(_step_distance(x, y))
+        if ours != theirs:
+            break
+    return fmean(differences)
+
+
+def _step_distance(a: dict[str, float], b: dict[str, float]) -> float:
+    """The mean difference, weighted by probability: unlikely tokens are noisy."""
+    total = weights = 0.0
+    for token in {t for s in (a, b) for t in sorted(s, key=s.__getitem__)[-COMPARED:]}:
+        # A token that one does not list is at most as likely as its last.
+        x, y = (each.get(token, min(each.values())) for each in (a, b))
+        least = 0 if token in a and token in b else UNLISTED
+        weight = math.exp(min(max(x, y), 0))
+        total, weights = total + weight * max(abs(x - y), least), weights + weight
+    # An engine that computes NaN agrees with nothing.
+    return total / weights if weights and math.isfinite(total) else 1e9
