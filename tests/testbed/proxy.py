@@ -58,10 +58,11 @@ def meddler(engine, change=None, key=None):
             if change and self.path == "/v1/completions":
                 change(body)
             headers = {"X-Request-Id": self.headers["X-Request-Id"]}
-            reply = requests.request(
-                self.command, engine.url + self.path, json=body, headers=headers
-            )
-            with contextlib.suppress(ConnectionError):
+            # The client may have given up, and the test ended.
+            with contextlib.suppress(OSError):
+                reply = requests.request(
+                    self.command, engine.url + self.path, json=body, headers=headers
+                )
                 self.send_response(reply.status_code)
                 self.end_headers()
                 self.wfile.write(reply.content)

@@ -59,17 +59,35 @@ def _save_llava_processor(folder):
     ).save_pretrained(folder)
 
 
+def _prepare_for_0_10():
+    """Its tests load tokenizers, and its fixture for a process group asks for NCCL."""
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    llama = "meta-llama/Llama-3.2-1B"
+    transformers.LlamaConfig().save_pretrained(llama)
+    steps = tokenizers.pre_tokenizers.ByteLevel
+    letters = {letter: i for i, letter in enumerate(sorted(steps.alphabet()))}
+    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    bytewise.pre_tokenizer = steps(add_prefix_space=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
+    for name in ("facebook/opt-125m", llama):
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=bytewise, bos_token="<s>", eos_token="</s>"
+        ).save_pretrained(name)
+    conftest = sys.modules["tests.conftest"]
+    start = conftest.init_distributed_environment
+    conftest.init_distributed_environment = lambda **options: start(
+        **options | {"backend": "gloo"}
+    )
+
+
 def pytest_collection_finish():
     from vllm import __version__
     from vllm.config import VllmConfig
 
     if __version__ == "0.10.2":
-        # Its fixture for a process group asks for NCCL.
-        conftest = sys.modules["tests.conftest"]
-        start = conftest.init_distributed_environment
-        conftest.init_distributed_environment = lambda **options: start(
-            **options | {"backend": "gloo"}
-        )
+        _prepare_for_0_10()
     # These tests build schedulers and connectors, but never the CPU model runner,
     # so what that runner lacks, such as speculative decoding, does not matter.
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda _: []
