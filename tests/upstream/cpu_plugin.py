@@ -65,7 +65,7 @@ def _prepare_for_0_10():
 
     load_general_plugins()
     llama = "meta-llama/Llama-3.2-1B"
-    transformers.LlamaConfig().save_pretrained(llama)
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(llama)
     steps = tokenizers.pre_tokenizers.ByteLevel
     letters = {letter: i for i, letter in enumerate(sorted(steps.alphabet()))}
     bytewise = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))

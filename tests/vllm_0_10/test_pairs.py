@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import random
 import re
 
 import pytest
@@ -36,6 +37,7 @@ def test_pair(engine, prefill, decode):
 
 
 def test_stagewise_verify(engine, stagewise):
+    random.seed(0)
     prefill, decode = (engine(layout).wait().url for layout in QUICK)
     status, report = stagewise("verify", "--prefill", prefill, "--decode", decode)
     assert status == 0, report
