@@ -46,6 +46,12 @@ def assert_answers(ask, cases):
         assert not wrong, f"wrong answers when asked {how}; prompt lengths {wrong}"
 
 
+def assert_decoy_works(producer, consumer):
+    case = producer.model.cases[-2]
+    reply = disaggregate(producer, consumer, case.prompt, decoy_for(case.prompt))
+    assert is_right(reply, case), "the consumer did not use the producer's KV"
+
+
 def assert_released(producer, expired_before=0):
     """The producer gets all its blocks back, and not by waiting out a lease."""
     wait_until(lambda: not producer.metric("kv_cache_usage_perc"), "free blocks")
@@ -62,7 +68,5 @@ def assert_pair_works(producer, consumer):
     # The consumer may compute each prompt's last token itself.
     least = 2 * sum(len(case.prompt) - 1 for case in cases)
     wait_until(lambda: consumer.tokens_received - received >= least, "transferred KV")
-    case = cases[-2]
-    reply = disaggregate(producer, consumer, case.prompt, decoy_for(case.prompt))
-    assert is_right(reply, case), "the consumer did not use the producer's KV"
+    assert_decoy_works(producer, consumer)
     assert_released(producer, expired)

@@ -28,12 +28,8 @@ def assert_pair_works(producer, consumer):
         assert details["cached_tokens"] == len(prompt) - 1
         return reply
 
-    cases = producer.model.cases
-    pairs.assert_answers(ask, cases)
-    case = cases[-2]
-    decoy = pairs.decoy_for(case.prompt)
-    reply = pairs.disaggregate(producer, consumer, case.prompt, decoy)
-    assert pairs.is_right(reply, case), "the consumer did not use the producer's KV"
+    pairs.assert_answers(ask, producer.model.cases)
+    pairs.assert_decoy_works(producer, consumer)
     assert_released(producer)
 
 

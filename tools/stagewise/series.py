@@ -106,13 +106,18 @@ def release_numbers(version: str) -> list[int]:
     return [int(n) for n in numbers[0].split(".")] if numbers else []
 
 
+def next_release(version: str, releases: Iterable[str]) -> str | None:
+    """The first of some releases, given oldest first, that is not before `version`."""
+    own = release_numbers(version)
+    return next((r for r in releases if own and release_numbers(r) >= own), None)
+
+
 def load_series(home: Path, version: str) -> Series:
     """Read the series for a vLLM release."""
     supported = supported_versions(home)
     if version not in supported:
-        own = release_numbers(version)
-        later = [each for each in supported if own and release_numbers(each) >= own]
-        cure = f"Move to vLLM {later[0]}" if later else "Install a supported release"
+        later = next_release(version, supported)
+        cure = f"Move to vLLM {later}" if later else "Install a supported release"
         raise StagewiseError(
             "unsupported-version",
             f"there are no patches for vLLM {version}; supported: "

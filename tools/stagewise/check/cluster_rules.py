@@ -92,10 +92,7 @@ def _compare_images(head: Container, worker: Container) -> Iterator[Finding]:
         differ = bool(
             ours.version and theirs.version and ours.version != theirs.version
         )
-        ours_on_one = {"stagewise" in c.image.text for c in (head, worker)} == {
-            True,
-            False,
-        }
+        ours_on_one = head.is_ours != worker.is_ours
         certain = differ or (ours_on_one and (ours.is_stock or theirs.is_stock))
         cause = f"The head runs {head.image.text}, and this worker {worker.image.text}."
         yield finding(worker.image, certain, "different-images", cause, _SAME_IMAGE)
@@ -122,7 +119,7 @@ def _compare_packages(head: Container, worker: Container) -> Iterator[Finding]:
 
 def _check_store_variables(engine: Engine, worker: Container) -> Iterator[Finding]:
     release = engine.container.release
-    if not release.is_old or "stagewise" in engine.container.image.text:
+    if not release.is_old or engine.container.is_ours:
         return
     theirs = {*worker.env, *(name for c in worker.commands for name in c.env)}
     env = engine.command.env
@@ -145,7 +142,7 @@ def _check_p2p_probe(engine: Engine) -> Iterator[Finding]:
     by_default = release.is_old and release_numbers(release.version or "") < [0, 10, 1]
     probes = skip.known and skip.text != "1" if skip else by_default
     is_used = (engine.tp or 1) > 1 and not engine.has("--disable-custom-all-reduce")
-    if probes and is_used and "stagewise" not in engine.container.image.text:
+    if probes and is_used and not engine.container.is_ours:
         yield finding(
             skip or engine.container.image,
             False,

@@ -15,16 +15,16 @@ def check_side_channels(engines: Sequence[Engine]) -> Iterator[Finding]:
     """Addresses that a peer cannot reach, and ports that two listeners want."""
     # Only an engine's first node listens.
     engines = [e for e in engines if e.connector("Nixl") and not e.has("--headless")]
-    for engine in engines:
+    listeners = [(engine, _ports(engine)) for engine in engines]
+    for engine, ports in listeners:
         if not any(
             other is not engine and other.pod is engine.pod for other in engines
         ):
             yield from _check_host(engine)
-        ports, http = _ports(engine), engine.size("--port", 8000)
+        http = engine.size("--port", 8000)
         if http in ports:
             yield _clash(engine, True, f"its own HTTP port, {http}", ports)
-    for first, second in itertools.combinations(engines, 2):
-        ours, theirs = _ports(second), _ports(first)
+    for (first, theirs), (second, ours) in itertools.combinations(listeners, 2):
         if max(ours.start, theirs.start) >= min(ours.stop, theirs.stop):
             continue
         place = f"{first.start.node.source.name}:{first.start.line()}"

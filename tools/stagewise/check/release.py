@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from stagewise.series import release_numbers
+from stagewise.series import next_release, release_numbers
 
 _FLAGS = Path(__file__).with_name("flags")
 # The releases whose flags are listed, oldest first.
@@ -46,8 +46,7 @@ class Release:
     @property
     def like(self) -> str:
         """The listed release to judge it by: the next one, or the newest."""
-        own = release_numbers(self.version or LISTED[-1])
-        return next((v for v in LISTED if release_numbers(v) >= own), LISTED[-1])
+        return next_release(self.version or "", LISTED) or LISTED[-1]
 
     @property
     def is_exact(self) -> bool:

@@ -27,7 +27,6 @@ class Container:
     """One container of a pod template."""
 
     node: Node
-    pod: Node
     injected: Mapping[str, str]
     given_release: str | None
 
@@ -72,6 +71,11 @@ class Container:
     def image(self) -> Node:
         """Its `image` field."""
         return self.node.get("image")
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether its image is named as one of stagewise."""
+        return "stagewise" in self.image.text
 
     @cached_property
     def release(self) -> Release:
@@ -158,7 +162,7 @@ def read_workload(document: Node, release: str | None) -> Workload | None:
     pods = []
     for spec, count, injected in _templates(document):
         containers = [
-            Container(node, spec, injected, release) for node in spec.get("containers")
+            Container(node, injected, release) for node in spec.get("containers")
         ]
         if containers:
             pods.append(Pod(spec, containers, count))

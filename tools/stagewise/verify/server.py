@@ -21,7 +21,7 @@ class Server:
     """A vLLM server, all of whose replies must come before one deadline."""
 
     def __init__(self, role: str, url: str, key: str | None, deadline: float) -> None:
-        self.role, self._deadline, self.completions = role, deadline, 0
+        self._deadline, self.completions = deadline, 0
         try:
             address = httpx.URL(url if "://" in url else f"http://{url}")
             if address.scheme not in ("http", "https") or not address.host:
