@@ -96,6 +96,7 @@ CASES = {
         "",
     ),
     "gpus-ray": (ray("-tp 8 -pp 2"), ""),
+    "gpus-ray-with-mp-ranks": (ray("-tp 8 -pp 2 -dpb mp"), ""),
     "gpus-ray-short": (ray("-tp 8 -pp 3"), "TOO-FEW-GPUS"),
     "gpus-ray-scales": (ray("-tp 8 -pp 4", spec={"enableInTreeAutoscaling": True}), ""),
     "gpus-nnodes": (group(*[container(f"{NNODES} 2")] * 2), ""),

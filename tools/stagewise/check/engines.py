@@ -107,10 +107,9 @@ class Engine:
     @property
     def uses_ray(self) -> bool:
         """Whether its workers are Ray actors."""
-        if backend := self.value("--data-parallel-backend") or self.value(
-            "--distributed-executor-backend"
-        ):
-            return backend.text == "ray" or not backend.known
+        flags = "--data-parallel-backend", "--distributed-executor-backend"
+        if backends := [word for word in map(self.value, flags) if word]:
+            return any(word.text == "ray" or not word.known for word in backends)
         # Before 0.35.0, vLLM may turn to Ray by itself when the node is too small.
         release = self.container.release
         by_itself = release.is_old or not release.is_exact
