@@ -108,12 +108,12 @@ class PushWatch:
         elif answer.state >= WAITING and answer.state != writer.state:
             push.writers[answer.peer] = _Writer(answer.state, now)
 
-    def abandoned(self, engine_id: str) -> list[Awaited]:
-        return [
+    def abandoned(self, engine_id: str) -> Iterator[Awaited]:
+        return (
             push
             for push in self.pushes.values()
-            if push.engine_id == engine_id and push.abandoned_at is not None
-        ]
+            if push.abandoned_at is not None and push.engine_id == engine_id
+        )
 
     def harmless(self, now: float) -> list[str]:
         """The abandoned pushes whose blocks nothing can write to any more."""
