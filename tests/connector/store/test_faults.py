@@ -75,6 +75,24 @@ def test_down_at_start_up(start, folder, vllm_log):
     engine.assert_recovers()
 
 
+def test_a_root_that_cannot_be_made(start, folder, vllm_log):
+    folder.touch()
+    engine = start("1x1", SHFS_ROOT=folder / "below")
+    assert engine.serve(new_prompt(LENGTH)) == 0
+    assert engine.count("errors") == engine.count("errors", "unavailable") > 0
+    assert f"cannot open {folder / 'below'}" in vllm_log.text
+
+
+def test_files_are_where_aibrix_puts_them(start, folder):
+    """Stores in format 1 have been written through AIBrix's own back end too."""
+    from aibrix_kvcache.l2.connectors.shfs import SHFSConnector
+
+    start("2x2").serve(new_prompt(LENGTH))
+    theirs, files = SHFSConnector(folder / "aibrix_vllm1", None), store.files(folder)
+    assert len(files) == 5 * (24 + 1)
+    assert files == [theirs._key_to_filepath(bytes.fromhex(f.name)) for f in files]
+
+
 def test_the_l1_works_while_the_store_is_down(start, folder):
     folder.touch()
     engine, prompt = start("1x2", L1_CACHE_ENABLED=1), new_prompt(LENGTH)

@@ -154,8 +154,7 @@ class AIBrixWorker(OffloadingWorker):
         device_ptrs: DevicePointers,
         expedited: bool = False,
     ) -> bool:
-        self._add(job_id, True, device_ptrs, src_spec)
-        self._advance()
+        self._advance_load(self._add(job_id, True, device_ptrs, src_spec))
         return True
 
     def _copy(self, job: _Job, pieces: list[_Piece]) -> None:
@@ -178,7 +177,7 @@ class AIBrixWorker(OffloadingWorker):
 
     def _advance(self) -> None:
         copied = self._host.finished() if self._host else {}
-        for job in self._jobs.values():
+        for job in self._jobs.values() if copied else ():
             for copy_id in [each for each in job.copying if each in copied]:
                 self._end_copy(job, job.copying.pop(copy_id), copied[copy_id])
         for job in self._jobs.values():

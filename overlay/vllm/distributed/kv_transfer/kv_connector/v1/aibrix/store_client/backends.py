@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
-"""AIBrix's back ends, behind one way to read and write a batch of objects."""
+"""InfiniStore through AIBrix's connector, a batch of objects at a time."""
 
 import asyncio
 import socket
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from aibrix_kvcache.memory import MemoryRegion
 
-from .messages import CORRUPT, DISCONNECTED, IO, MISSING, StoreError
-from .objects import folder_name
+from .messages import CORRUPT, DISCONNECTED, MISSING, StoreError
+from .objects import Buffer, Visit, folder_name
 from .settings import PREFIX, Settings
 
 _CONNECT_SECONDS = 2
@@ -29,12 +29,16 @@ async def settle(calls: Iterable[Awaitable[Any]]) -> list[Any]:
     return results
 
 
-class Backend:
-    """One server, or one folder."""
+def _visit_all(buffers: Sequence[Buffer], visit: Visit) -> None:
+    for index, buffer in enumerate(buffers):
+        visit(index, buffer)
 
-    def __init__(self, name: str, connector: Any, failure: str) -> None:
-        """`failure` is the cause to give when a call fails."""
-        self.name, self._connector, self._failure = name, connector, failure
+
+class Server:
+    """The buffers of a batch must be of one length."""
+
+    def __init__(self, name: str, connector: Any) -> None:
+        self.name, self._connector = name, connector
         self._check(connector.open())
         self._batched = connector.feature.rdma
 
@@ -42,12 +46,10 @@ class Backend:
         if status.is_not_found():
             raise StoreError(MISSING, f"{self.name} no longer has an object")
         if not status.is_ok():
-            # A file of another length, or too long an object to read by RDMA.
             text = str(status.value)
-            misfit = "size mismatch" in text or text.endswith("ret = 400")
-            raise StoreError(
-                CORRUPT if misfit else self._failure, f"{self.name}: {text}"
-            )
+            too_long_for_rdma = text.endswith("ret = 400")
+            cause = CORRUPT if too_long_for_rdma else DISCONNECTED
+            raise StoreError(cause, f"{self.name}: {text}")
 
     def _check_batch(self, statuses: Any) -> None:
         for status in statuses if isinstance(statuses, list) else [statuses]:
@@ -70,19 +72,25 @@ class Backend:
         if not (status := await self._connector.delete(name)).is_not_found():
             self._check(status)
 
-    async def put(self, names: Sequence[bytes], into: Sequence[MemoryRegion]) -> None:
-        """The regions must be of one length."""
+    async def put(
+        self, names: Sequence[bytes], buffers: Sequence[Buffer], fill: Visit
+    ) -> None:
+        await asyncio.to_thread(_visit_all, buffers, fill)
+        regions = [buffer.region for buffer in buffers]
         if self._batched:
-            self._check_batch(await self._connector.mput(names, into))
+            self._check_batch(await self._connector.mput(names, regions))
         else:
-            self._check_batch(await settle(map(self._connector.put, names, into)))
+            self._check_batch(await settle(map(self._connector.put, names, regions)))
 
-    async def get(self, names: Sequence[bytes], into: Sequence[MemoryRegion]) -> None:
-        """The regions must be of one length."""
+    async def get(
+        self, names: Sequence[bytes], buffers: Sequence[Buffer], use: Visit
+    ) -> None:
+        regions = [buffer.region for buffer in buffers]
         if self._batched:
-            self._check_batch(await self._connector.mget(names, into))
+            self._check_batch(await self._connector.mget(names, regions))
         else:
-            await settle(map(self._get, names, into))
+            await settle(map(self._get, names, regions))
+        await asyncio.to_thread(_visit_all, buffers, use)
 
     async def _get(self, name: bytes, region: MemoryRegion) -> None:
         # Over TCP, reading a missing key never returns. If the object goes between
@@ -104,14 +112,6 @@ def import_backend(backend: str) -> bool:
     return hasattr(infinistore.ClientConfig, "hint_gid_index")
 
 
-def open_folder(settings: Settings) -> Backend:
-    from aibrix_kvcache.l2.connectors.shfs import SHFSConnector
-
-    folder = str(Path(settings.shfs_root, folder_name(settings.namespace)))
-    executor = ThreadPoolExecutor(settings.num_threads)
-    return Backend(folder, SHFSConnector(folder, executor), IO)
-
-
 def rdma_device(settings: Settings, device_index: int) -> tuple[str, int | None]:
     """A GPU's RDMA device and GID index. GPUs go round the list, as in AIBrix."""
     devices = settings.devices or sorted(path.name for path in _RDMA_DEVICES.glob("*"))
@@ -126,7 +126,7 @@ def rdma_device(settings: Settings, device_index: int) -> tuple[str, int | None]
 
 def open_server(
     settings: Settings, host: str, port: int, device_index: int | None
-) -> Backend:
+) -> Server:
     """Connects to InfiniStore, by TCP if there is no device."""
     import infinistore
     from aibrix_kvcache.l2.connectors.infinistore import InfiniStoreConnector
@@ -150,4 +150,4 @@ def open_server(
         folder_name(settings.namespace),
         ThreadPoolExecutor(settings.num_threads),
     )
-    return Backend(f"InfiniStore at {host}:{port}", connector, DISCONNECTED)
+    return Server(f"InfiniStore at {host}:{port}", connector)

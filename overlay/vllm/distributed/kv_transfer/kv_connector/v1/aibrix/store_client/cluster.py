@@ -13,7 +13,8 @@ from aibrix_kvcache.l2.placement import Placement, PlacementConfig
 from aibrix_kvcache.meta_service import MetaServiceConfig
 from aibrix_kvcache.meta_service.redis_meta_service import RedisMetaService
 
-from .backends import Backend, open_folder, open_server
+from .backends import Server, open_server
+from .folder import Folder
 from .messages import UNAVAILABLE, Setup, StoreError
 from .settings import PREFIX
 
@@ -21,6 +22,7 @@ _RETRY_SECONDS = 1
 _REDIS_OPTIONS = "socket_timeout=5&socket_connect_timeout=5"
 
 Address = tuple[str, int]
+Backend = Folder | Server
 
 
 def _address(member: Any) -> Address:
@@ -95,13 +97,11 @@ class Cluster:
     def _open(self, address: Address, attempt: Future[Backend]) -> None:
         try:
             if self._settings.backend == "SHFS":
-                backend = open_folder(self._settings)
-            else:
-                backend = open_server(
-                    self._settings, *address, self._setup.device_index
-                )
-            backend.register(self._slab)
-            attempt.set_result(backend)
+                attempt.set_result(Folder(self._settings))
+                return
+            server = open_server(self._settings, *address, self._setup.device_index)
+            server.register(self._slab)
+            attempt.set_result(server)
         except Exception as error:
             attempt.set_exception(error)
 

@@ -11,6 +11,8 @@ that a lookup is one read however many layers and heads there are.
 import hashlib
 import json
 import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from blake3 import blake3
@@ -25,6 +27,18 @@ _FACTS = struct.Struct("<4sIQ")
 _MAGIC = b"vKVc"
 _CHECKSUM_BYTES = 16
 TRAILER_BYTES = _FACTS.size + _CHECKSUM_BYTES
+
+
+class Buffer(NamedTuple):
+    """Room for one object: its bytes, its payload as an array, and AIBrix's view."""
+
+    data: memoryview
+    payload: Any
+    region: Any
+
+
+# Called with an object's place in a batch and the buffer that it passes through.
+Visit = Callable[[int, Buffer], object]
 
 
 def digest(*facts: object) -> bytes:

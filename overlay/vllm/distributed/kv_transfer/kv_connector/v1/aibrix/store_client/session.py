@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from aibrix_kvcache.memory import ExternalMemoryRegion
 
-from .backends import Backend, settle
-from .cluster import Cluster
+from .backends import settle
+from .cluster import Backend, Cluster
+from .folder import Folder
 from .messages import (
     CORRUPT,
     MAX_ROOTS_PER_REQUEST,
@@ -26,7 +27,7 @@ from .messages import (
     Setup,
     StoreError,
 )
-from .objects import MARKER, TRAILER_BYTES, seal, unseal
+from .objects import MARKER, TRAILER_BYTES, Buffer, seal, unseal
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,18 @@ class _Object:
     """A part, and the place in the slab from which it is sent."""
 
     part: Part
-    region: Any
-    data: memoryview
-    payload: Any
+    buffer: Buffer
 
 
 def _size(part: Part) -> int:
     return math.prod(part.shape) + TRAILER_BYTES
+
+
+def _check(backend: Backend, name: bytes, buffer: Buffer) -> int:
+    """An object's number of leading empty blocks."""
+    if (empty_blocks := unseal(name, buffer.data)) is None:
+        raise StoreError(CORRUPT, f"{backend.name} has a corrupt object")
+    return empty_blocks
 
 
 class Session:
@@ -59,9 +65,8 @@ class Session:
         at = 0
         for part in sorted(parts, key=_size):
             data = self._slab.numpy()[at : at + _size(part)]
-            payload = data[:-TRAILER_BYTES].reshape(part.shape)
             region = ExternalMemoryRegion(self._slab, at, len(data))
-            yield _Object(part, region, data.data, payload)
+            yield _Object(part, Buffer(data.data, data[:-TRAILER_BYTES], region))
             at += len(data)
 
     async def serve(self, request: Request) -> Reply:
@@ -85,11 +90,10 @@ class Session:
     ) -> None:
         async def one(index: int, root: bytes) -> None:
             backend = self._cluster.holder(root, deadline)
-            name, marker = root + MARKER, self._markers[index]
+            name, marker = root + MARKER, self._markers[index].buffer
             if request.op == "mark":
                 if not await backend.has(name):
-                    seal(name, marker.data)
-                    await backend.put([name], [marker.region])
+                    await backend.put([name], [marker], lambda _, b: seal(name, b.data))
             elif request.op == "unmark":
                 await backend.delete(name)
             elif not await self._is_marked(backend, name, marker):
@@ -99,12 +103,13 @@ class Session:
         reply.done = [False] * len(request.roots)
         await settle(itertools.starmap(one, enumerate(request.roots)))
 
-    async def _is_marked(self, backend: Backend, name: bytes, marker: _Object) -> bool:
+    async def _is_marked(self, backend: Backend, name: bytes, marker: Buffer) -> bool:
         """Reads the marker, so that it is not evicted long before its objects."""
         try:
-            await backend.get([name], [marker.region])
-            if unseal(name, marker.data) is not None:
-                return True
+            await backend.get(
+                [name], [marker], lambda _, buffer: _check(backend, name, buffer)
+            )
+            return True
         except StoreError as error:
             if error.cause == MISSING:
                 return False
@@ -119,6 +124,7 @@ class Session:
 
     async def _in_batches(
         self,
+        backend: Backend,
         objects: Sequence[_Object],
         move: Callable[[Sequence[_Object]], Awaitable[None]],
     ) -> int:
@@ -126,28 +132,31 @@ class Session:
             async with self._turns:
                 await move(batch)
 
-        step, batches = self._setup.settings.batch_size, []
-        for _, run in itertools.groupby(objects, lambda each: len(each.data)):
+        settings, batches = self._setup.settings, []
+        step = settings.batch_size
+        if isinstance(backend, Folder):
+            # Keep every thread busy, as each file may be a trip over the network.
+            step = min(step, math.ceil(len(objects) / settings.num_threads))
+        for _, run in itertools.groupby(objects, lambda each: len(each.buffer.data)):
             alike = list(run)
             batches += [alike[i : i + step] for i in range(0, len(alike), step)]
         await settle(map(in_turn, batches))
-        return sum(len(each.data) for each in objects)
+        return sum(len(each.buffer.data) for each in objects)
 
     async def _save(self, backend: Backend, request: Request, reply: Reply) -> None:
         (root,) = request.roots
 
-        def pack(batch: Sequence[_Object]) -> None:
-            for each in batch:
-                each.payload[...] = self._in_slot(request.slot, each.part)
-                seal(root + each.part.id, each.data, request.empty_blocks)
-
         async def send(batch: Sequence[_Object]) -> None:
-            await asyncio.to_thread(pack, batch)
+            def pack(index: int, buffer: Buffer) -> None:
+                source = self._in_slot(request.slot, batch[index].part)
+                buffer.payload.reshape(source.shape)[...] = source
+                seal(names[index], buffer.data, request.empty_blocks)
+
             names = [root + each.part.id for each in batch]
             if request.overwrite:
                 # When InfiniStore evicts a value that was replaced, the new one goes.
                 await settle(map(backend.delete, names))
-            await backend.put(names, [each.region for each in batch])
+            await backend.put(names, [each.buffer for each in batch], pack)
 
         mine = [
             each
@@ -155,23 +164,21 @@ class Session:
             if root[0] % each.part.num_writers == each.part.writer_index
         ]
         if mine and (request.overwrite or not await backend.has(root + MARKER)):
-            reply.num_bytes = await self._in_batches(mine, send)
+            reply.num_bytes = await self._in_batches(backend, mine, send)
 
     async def _fetch(self, backend: Backend, request: Request, reply: Reply) -> None:
         (root,) = request.roots
         empty_blocks = {0}
 
-        def unpack(batch: Sequence[_Object]) -> None:
-            for each in batch:
-                if (empty := unseal(root + each.part.id, each.data)) is None:
-                    raise StoreError(CORRUPT, f"{backend.name} has a corrupt object")
-                empty_blocks.add(empty)
-                self._in_slot(request.slot, each.part)[...] = each.payload
-
         async def receive(batch: Sequence[_Object]) -> None:
-            names = [root + each.part.id for each in batch]
-            await backend.get(names, [each.region for each in batch])
-            await asyncio.to_thread(unpack, batch)
+            def unpack(index: int, buffer: Buffer) -> None:
+                empty_blocks.add(_check(backend, names[index], buffer))
+                target = self._in_slot(request.slot, batch[index].part)
+                target[...] = buffer.payload.reshape(target.shape)
 
-        reply.num_bytes = await self._in_batches(self._groups[request.group], receive)
+            names = [root + each.part.id for each in batch]
+            await backend.get(names, [each.buffer for each in batch], unpack)
+
+        objects = self._groups[request.group]
+        reply.num_bytes = await self._in_batches(backend, objects, receive)
         reply.empty_blocks = max(empty_blocks)
