@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import struct
+import subprocess
 import sys
 
 SET_INTERFACE_FLAGS, UP = 0x8914, 0x1
@@ -13,6 +14,8 @@ SET_INTERFACE_FLAGS, UP = 0x8914, 0x1
 def main(command):
     with socket.socket() as sock:
         fcntl.ioctl(sock, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
+    # What killed engines leave in shared memory then goes with the sandbox.
+    subprocess.call("mount -t tmpfs -o size=90% tmpfs /dev/shm", shell=True)
     try:
         child = os.posix_spawnp(command[0], command, os.environ)
     except OSError as error:
