@@ -16,7 +16,7 @@ MARKS := not slow
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
 	test-engines test-infinistore test-upstream test-packaging test-series \
-	test-0.10.2 bench testbed edit export lock
+	test-benchmarks test-0.10.2 bench testbed edit export lock
 
 help: ## list the targets
 	@sed -n 's/^\([a-z0-9.-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -38,7 +38,7 @@ quick: lint ## the checks for an edit loop
 	$(TESTBED) run pytest -q -m 'not slow and not matrix' tests/connector \
 		--ignore=tests/connector/store
 
-test: lint test-tools test-connector test-upstream test-packaging test-engines test-series test-0.10.2 ## what CI runs
+test: lint test-tools test-connector test-upstream test-packaging test-engines test-series test-benchmarks test-0.10.2 ## what CI runs
 
 test-full: MARKS :=
 test-full: test test-infinistore ## the same, with the slow matrices and InfiniStore
@@ -74,15 +74,18 @@ test-packaging: $(TOOLS) ## the package and the image
 test-series: $(TOOLS) ## the patch files, and that each patch is needed
 	$(BIN)/pytest -q -m '$(MARKS)' tests/series
 
+test-benchmarks: $(TOOLS) ## that the benchmarks run and add up; no time is judged
+	$(BIN)/pytest -q -m '$(MARKS)' tests/benchmarks
+
 test-0.10.2: override VLLM = 0.10.2
 test-0.10.2: $(TOOLS) ## that series; test-full adds its image and upstream's tests
 	$(TESTBED) run pytest -q -m '$(MARKS)' tests/vllm_0_10 tests/any_release
 	$(BIN)/pytest -q -m '$(MARKS)' tests/series \
 		$(if $(MARKS),,tests/upstream tests/packaging/test_image.py)
 
-bench: $(TOOLS) ## print the measurements that the docs quote
-	$(TESTBED) run env VLLM_LOGGING_LEVEL=ERROR python -m benchmarks.grouping
-	$(TESTBED) run python -m benchmarks.confirmation
+bench: $(TOOLS) ## measure against stock and peers; BENCH='transfer store' picks some
+	$(if $(BENCH),,$(TESTBED) run env VLLM_LOGGING_LEVEL=ERROR python -m benchmarks.grouping)
+	$(BIN)/python -m benchmarks $(BENCH)
 
 testbed: $(TOOLS) ## run CMD='...' against the patched vLLM
 	$(TESTBED) run $(CMD)

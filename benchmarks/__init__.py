@@ -1,1 +1,1 @@
-"""Measurements. Each module runs in the testbed: see `make bench`."""
+"""Measurements, which `make bench` runs. docs/benchmarks.md has the method."""

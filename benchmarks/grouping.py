@@ -4,12 +4,13 @@ import random
 import statistics
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.results import Comparison, Effort, Result
 from tests.testbed.sim.engine import SimEngine
 from tests.testbed.sim.model import Model
 from tests.testbed.sim.pair import new_prompt
@@ -53,14 +54,26 @@ def partitions(layers: int) -> Iterator[tuple[str, list[int]]]:
             yield "PP4 uneven", [sizes[0] + 1, *sizes[1:-1], sizes[-1] - 1]
 
 
-def capacity_table() -> Table:
-    table = Table(
-        *("Model", "Stages", "Groups", "Stock reports", "Gain"),
-        *("Stock in decode", "Gain", "Best gain", "With no cap"),
-        title=f"Tokens in {MEMORY >> 30} GiB per stage, at a context of {CONTEXT}",
-        box=box.MARKDOWN,
-    )
-    for shape in SHAPES:
+class Plan(NamedTuple):
+    """A model on some stages. Capacities are in tokens.
+
+    Attributes:
+        groups: How many stock has, and how many we choose.
+        best: The most in steady decode, with no less than stock's reported capacity.
+        uncapped: The same, with any number of groups.
+    """
+
+    model: str
+    stages: str
+    groups: list[int]
+    stock: Any
+    ours: Any
+    best: int
+    uncapped: int
+
+
+def plans(shapes: list[Shape]) -> Iterator[Plan]:
+    for shape in shapes:
         model = Model((shape.pattern * 64)[: shape.layers], window=shape.window)
         pages = MEMORY // (shape.bytes_per_token * shape.block_size)
         for name, sizes in partitions(shape.layers):
@@ -71,15 +84,46 @@ def capacity_table() -> Table:
             stock, ours = map(plan.capacity, groups)
             rivals = [(len(g), plan.capacity(g)) for g in plan.all_groupings(128)]
             fair = [(n, c.decode) for n, c in rivals if c.reported >= stock.reported]
-            capped = [stock.decode, *(tokens for n, tokens in fair if n <= MAX_GROUPS)]
-            table.add_row(
-                *(shape.name, name, " > ".join(str(len(g)) for g in groups)),
-                *(f"{stock.reported:,}", f"{ours.reported / stock.reported - 1:+.0%}"),
-                *(f"{stock.decode:,}", f"{ours.decode / stock.decode - 1:+.0%}"),
-                f"{max(capped) / stock.decode - 1:+.0%}",
-                f"{max(tokens for _, tokens in fair) / stock.decode - 1:+.0%}",
-            )
+            best = max([stock.decode, *(t for n, t in fair if n <= MAX_GROUPS)])
+            uncapped = max(tokens for _, tokens in fair)
+            counts = [len(each) for each in groups]
+            yield Plan(shape.name, name, counts, stock, ours, best, uncapped)
+
+
+def capacity_table() -> Table:
+    table = Table(
+        *("Model", "Stages", "Groups", "Stock reports", "Gain"),
+        *("Stock in decode", "Gain", "Best gain", "With no cap"),
+        title=f"Tokens in {MEMORY >> 30} GiB per stage, at a context of {CONTEXT}",
+        box=box.MARKDOWN,
+    )
+    for model, stages, groups, stock, ours, *bests in plans(SHAPES):
+        table.add_row(
+            *(model, stages, " > ".join(map(str, groups))),
+            *(f"{stock.reported:,}", f"{ours.reported / stock.reported - 1:+.0%}"),
+            f"{stock.decode:,}",
+            *(f"{tokens / stock.decode - 1:+.0%}" for tokens in (ours.decode, *bests)),
+        )
     return table
+
+
+def run(effort: Effort) -> Iterator[Result]:
+    """The worst and the best of all models and stages. Nothing is timed."""
+    found = list(plans(effort.pick(SHAPES, SHAPES[-2:-1])))
+    reported = [(p, p.ours.reported, p.stock.reported) for p in found]
+    decode = [(p, p.ours.decode, p.stock.decode) for p in found]
+    optimum = [(p, p.ours.decode, p.best) for p in found]
+    for measure, choose, rows, beside, least in [
+        ("reported, worst case", min, reported, "stock", 1.0),
+        ("in decode, worst case", min, decode, "stock", 1.0),
+        ("in decode, best case", max, decode, "stock", 1.0),
+        ("in decode, worst case", min, optimum, "optimum", 0.98),
+    ]:
+        plan, ours, theirs = choose(rows, key=lambda row: row[1] / row[2])
+        case = f"{plan.model}, {plan.stages}"
+        yield Comparison(
+            f"KV capacity {measure}", case, "tokens", [ours], beside, [theirs], least
+        )
 
 
 def step_milliseconds(groups: int, requests: int) -> float:

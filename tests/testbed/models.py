@@ -32,6 +32,15 @@ _GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 64}
 _GEMMA2 = _GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": None}
 _KINDS = {
     "llama": {"model_type": "llama", "num_hidden_layers": 6, "head_dim": 64},
+    # For benchmarks, in which the model is to take as little time as it can.
+    "speck": {
+        "model_type": "llama",
+        "num_hidden_layers": 2,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+    },
     "gemma2": _GEMMA2 | {"num_hidden_layers": 6},
     "gemma2-42": _GEMMA2 | {"num_hidden_layers": 42},
     "gemma3": _GEMMA | {"model_type": "gemma3_text", "num_hidden_layers": 14},

@@ -125,6 +125,18 @@ def router():
     return cached("router", inputs, build, "Installing vllm-router") / "bin/vllm-router"
 
 
+def bench_packages():
+    """A folder for the end of the import path, with what only `make bench` needs."""
+    requirements = CHECKOUT / "requirements" / "bench.txt"
+
+    def build(folder):
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", environment()]
+        uv(*install, "--target", folder, "--requirement", requirements)
+
+    inputs = [requirements, sys.version]
+    return cached("bench", inputs, build, "Installing Mooncake and matplotlib")
+
+
 def _without(*packages):
     return [f"--no-emit-package={name}" for name in packages]
 
@@ -144,6 +156,8 @@ def lock():
     uv(*pin, *dev, "-o", "dev.txt", cwd=folder)
     router = ["--universal", "--python-version=3.11", "router.in"]
     uv(*pin, *router, "-o", "router.txt", cwd=folder)
+    bench = ["--universal", "--python-version=3.11", "bench.in", "-c", REQUIREMENTS]
+    uv(*pin, *bench, "-o", "bench.txt", cwd=folder)
     store = ["--python-platform=linux", "--python-version=3.12", "store.in"]
     store += _without(*_UNUSED, "triton")
     uv(*pin, *store, "-o", CHECKOUT / "deploy/image/store.txt", cwd=folder)

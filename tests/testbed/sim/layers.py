@@ -47,9 +47,10 @@ def _backend(kernel_block):
 
 
 class AttentionLayer(AttentionLayerBase):
-    def __init__(self, index, heads, window, chunk, mla, kernel_block):
+    def __init__(self, index, heads, window, chunk, mla, kernel_block, head_size):
         self.index, self.heads, self.window = index, np.array(heads), window
         self.chunk, self.mla, self.kernel_block = chunk, mla, kernel_block
+        self.head_size = head_size
 
     def get_attn_backend(self):
         return _backend(self.kernel_block)
@@ -58,7 +59,7 @@ class AttentionLayer(AttentionLayerBase):
         spec = (MLAAttentionSpec if self.mla else AttentionSpec)(
             block_size=vllm_config.cache_config.block_size,
             num_kv_heads=len(self.heads),
-            head_size=8 if self.mla else 4,
+            head_size=self.head_size * (2 if self.mla else 1),
             dtype=torch.float32,
         )
         if self.window:

@@ -54,6 +54,7 @@ class Model:
     draft: str = ""
     kernel_block: int | None = None
     window: int = WINDOW
+    head_size: int = 4
 
     @property
     def uses_mla(self):
@@ -70,9 +71,8 @@ class Model:
         def attention(index):
             window = self.window if letters[index] in "SW" else None
             chunk = self.window if letters[index] == "C" else None
-            return AttentionLayer(
-                index, heads, window, chunk, self.uses_mla, self.kernel_block
-            )
+            page = self.uses_mla, self.kernel_block, self.head_size
+            return AttentionLayer(index, heads, window, chunk, *page)
 
         layers = {}
         for i in [*span, *drafts]:

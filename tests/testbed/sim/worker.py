@@ -91,7 +91,8 @@ class Worker:
         pass
 
     def get_kv_connector_handshake_metadata(self):
-        return {(self.stage, self.rank): self.connector.get_handshake_metadata()}
+        metadata = self.connector.get_handshake_metadata()
+        return None if metadata is None else {(self.stage, self.rank): metadata}
 
     def prepare_blocks(self, step):
         """Zero and copy the blocks that the scheduler names, as a model runner does."""

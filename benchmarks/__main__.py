@@ -1,0 +1,105 @@
+"""Runs benchmarks, each in a testbed of its own, and reports them."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.results import Comparison, Result, Skipped
+from benchmarks.settings import MODEL_VARIABLE, PACKAGES_VARIABLE
+from stagewise.errors import StagewiseError
+from tests.testbed import demo, provision, sandbox, trees
+from tests.testbed.cache import CHECKOUT, SetupError, progress
+
+NAMES = [
+    "serving",
+    "confirmation",
+    "transfer",
+    "hit_rate",
+    "handshake",
+    "steps",
+    "store",
+    "warm_prompt",
+    "grouping",
+]
+JSON_VERSION = 1
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(NAMES)}")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=CHECKOUT / "dist" / "bench",
+        help="the folder for results.json, chart.svg and the logs",
+    )
+    parser.add_argument(
+        "--trial", action="store_true", help="only see that they run, at a tiny size"
+    )
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in NAMES]:
+        parser.error(f"no benchmark {unknown[0]!r}. Choose from: {', '.join(NAMES)}")
+    args.names, args.out = list(dict.fromkeys(args.names or NAMES)), args.out.resolve()
+    return args
+
+
+def _read(path: Path) -> Iterator[Result]:
+    for fields in map(json.loads, path.read_text().splitlines()):
+        yield Skipped(**fields) if "reason" in fields else Comparison(**fields)
+
+
+def _run_all(names: list[str], out: Path, is_trial: bool) -> bool:
+    """Returns whether each ran to its end. A missed target is only a result."""
+    out.mkdir(parents=True, exist_ok=True)
+    needs_model = "warm_prompt" in names and not is_trial
+    env = [
+        f"{PACKAGES_VARIABLE}={provision.bench_packages()}",
+        f"{MODEL_VARIABLE}={''.join(demo.download_model()) if needs_model else ''}",
+        "VLLM_LOGGING_LEVEL=ERROR",
+    ]
+    tree, statuses = trees.patched_tree(), []
+
+    def run(label: str, module: str, *args: object) -> None:
+        progress(f"{time.strftime('%X')} {label} ...")
+        command = ["env", *env, "python", "-m", f"benchmarks.{module}", *map(str, args)]
+        with (out / f"{label}.log").open("w") as log:
+            status = sandbox.run(command, tree, stdout=log, stderr=subprocess.STDOUT)
+        statuses.append(status)
+        if status:
+            progress(f"{label} failed. See {log.name}")
+
+    results: list[tuple[str, Result]] = []
+    for name in names:
+        (lines := out / f"{name}.jsonl").write_text("")
+        run(name, "one", name, lines, "trial" if is_trial else "full")
+        results += [(name, result) for result in _read(lines)]
+    document = {
+        "version": JSON_VERSION,
+        "trial": is_trial,
+        "machine": report.machine(),
+        "patch_set": trees.series().digest,
+        "results": [{"benchmark": n} | result.as_json() for n, result in results],
+    }
+    (out / "results.json").write_text(json.dumps(document, indent=1))
+    run("chart", "chart", out / "results.json", out / "chart.svg")
+    print(report.table(result for _, result in results))
+    print(f"\nCPU and TCP figures. The JSON and the chart are in {out}")
+    return not any(statuses)
+
+
+def main() -> int | str:
+    args = _arguments()
+    try:
+        return 0 if _run_all(args.names, args.out, args.trial) else 1
+    except (OSError, SetupError, StagewiseError) as error:
+        return f"benchmarks: error: {error}"
+    except KeyboardInterrupt:
+        return 130
+
+
+sys.exit(main())

@@ -1,0 +1,67 @@
+"""An object in a process of its own, so that it has its own interpreter lock."""
+
+import multiprocessing
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tests.testbed.engines import kill_tree
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["benchmarks.rig", "tests.testbed.sim.warm"])
+_ANSWER_SECONDS = 600
+# As long as vLLM's engine sleeps after a step that only waits for transfers.
+IDLE_SECONDS = 0.001
+
+
+def _serve(pipe: Connection, make: Callable[..., Any]) -> None:
+    target = None
+    while True:
+        while target and target.is_busy() and not pipe.poll(IDLE_SECONDS):
+            target.step()
+        name, args, options = pipe.recv()
+        try:
+            if target is None:
+                target = make(*args, **options)
+                pipe.send((None, None))
+            else:
+                pipe.send((getattr(target, name)(*args, **options), None))
+        except Exception:
+            pipe.send((None, traceback.format_exc()))
+
+
+class Remote:
+    """Forwards method calls. Between them the object steps while it is busy."""
+
+    def __init__(self, make: Callable[..., Any], *args: Any, **options: Any) -> None:
+        self._pipe, theirs = _CONTEXT.Pipe()
+        process = _CONTEXT.Process(target=_serve, args=(theirs, make), daemon=True)
+        process.start()
+        theirs.close()
+        assert process.pid
+        self._process, self.pid = process, process.pid
+        try:
+            self.construct(*args, **options)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*args: Any, **options: Any) -> Any:
+            self._pipe.send((name, args, options))
+            if not self._pipe.poll(_ANSWER_SECONDS):
+                raise TimeoutError(f"{name} took more than {_ANSWER_SECONDS} s")
+            value, error = self._pipe.recv()
+            if error:
+                raise RuntimeError(f"{name} failed in process {self.pid}:\n{error}")
+            return value
+
+        return call
+
+    def __enter__(self) -> "Remote":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        kill_tree(self.pid)
+        self._process.join()

@@ -1,0 +1,151 @@
+"""vLLM's engine core and connectors over a KV cache of real size, with no model.
+
+A pool is far larger than this machine's memory, so only the blocks of the request
+being timed are backed. Their pages are touched first, with the clock stopped.
+"""
+
+import contextlib
+import functools
+import mmap
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from benchmarks import traffic
+from tests.testbed.sim import model as toy
+from tests.testbed.sim.engine import SimEngine, run_until
+from vllm.v1.worker import utils as worker_utils
+
+BLOCK_SIZE = 16
+POOL_BLOCKS = 16384
+# Llama 70B in 16 bits: 320 KiB a token. The rig's cache has half as many 32-bit words.
+LLAMA_70B = toy.Model("F" * 80, kv_heads=8, kernel_block=BLOCK_SIZE, head_size=64)
+TINY = toy.Model("F" * 8, kv_heads=4, kernel_block=BLOCK_SIZE, head_size=8)
+_MAP_NORESERVE = 0x4000
+
+
+class Times(NamedTuple):
+    """Seconds that passed, and seconds of CPU that the engine's own loop took."""
+
+    wall: float
+    cpu: float
+
+
+def _clocks() -> Any:
+    return np.array([time.perf_counter(), time.thread_time()])
+
+
+def cache_bytes(model: Any, tokens: int) -> int:
+    return int(tokens * len(model.pattern) * model.kv_heads * model.head_size * 2 * 4)
+
+
+def unbacked(size: int) -> mmap.mmap:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    return mmap.mmap(-1, size, flags)
+
+
+def _pages(worker: Any) -> Iterator[tuple[Any, Any]]:
+    """Each layer, with its cache as block, head, token, channel."""
+    for name, cache in worker.caches.items():
+        yield worker.layers[name], cache.view(torch.int32).numpy()
+
+
+def _stamp(worker: Any, block_ids: Any, hashes: Any, computed: int) -> bool:
+    """For a forward pass: fills new pages, and checks both ends of the earlier ones."""
+    firsts, old = hashes[::BLOCK_SIZE], computed // BLOCK_SIZE
+    ids, right = np.array(block_ids[0][: len(firsts)]), True
+    for layer, pages in _pages(worker):
+        values = (firsts[:, None] ^ (layer.index << 8 | layer.heads)).astype(np.int32)
+        for end in (0, -1):
+            right &= np.array_equal(pages[ids[:old], :, end, end], values[:old])
+        pages[ids[old:]] = values[old:, :, None, None]
+    return right
+
+
+class Rig(SimEngine):
+    """For models with full attention only. It is meant to run in a `Remote`."""
+
+    def __init__(self, model: Any, layout: str, **options: Any) -> None:
+        """The options are those of `SimEngine`."""
+        self._memory: list[mmap.mmap] = []
+
+        def allocate(size: int, device: Any) -> Any:
+            self._memory.append(memory := unbacked(size))
+            return torch.frombuffer(memory, dtype=torch.int8)
+
+        def prepare(worker: Any) -> None:
+            worker.forward = functools.partial(_stamp, worker)
+
+        length = traffic.MAX_TOKENS + BLOCK_SIZE
+        usual = {
+            "block_size": BLOCK_SIZE,
+            "blocks": POOL_BLOCKS,
+            "hf_overrides": {"max_position_embeddings": length},
+            "max_model_len": length,
+            "max_num_batched_tokens": 2048,
+            "prepare": prepare,
+        }
+        with patch.object(worker_utils, "_allocate_kv_cache_buffer", allocate):
+            super().__init__(model, layout, **usual | options)
+
+    def is_busy(self) -> bool:
+        return bool(self.scheduler.has_requests() or self.core.batch_queue)
+
+    def age(self, role: str, requests: int, seed: int = 0) -> float:
+        """Replays traffic as a `prefill` or `decode` engine. Returns the hit rate."""
+        replay = traffic.Replay(self.scheduler.kv_cache_manager, BLOCK_SIZE, role)
+        return replay.run(traffic.trace(requests, seed))
+
+    def settle(self) -> int:
+        """Waits for all work. Returns the NIXL descriptors posted since last time."""
+        run_until(lambda: not self.is_busy(), self, seconds=120)
+        assert not self.used_blocks
+        return int(self.stats.pop("num_descriptors", 0))
+
+    def release(self) -> None:
+        """Gives back the cache's memory. No earlier prompt may be used again."""
+        for memory in self._memory:
+            memory.madvise(mmap.MADV_DONTNEED)
+
+    def prefill(self, prompt: list[int], name: str, **params: Any) -> dict[str, Any]:
+        """Runs the prefill leg, and returns the parameters for the decode leg."""
+        reply = self.submit(prompt, {"do_remote_decode": True} | params, 1, name)
+        run_until(lambda: reply.finish_reason, self, seconds=120)
+        return reply.params or {}
+
+    def load(self, prompt: list[int], params: Any = None, name: str = "") -> Times:
+        """How long until a request can compute its last token, from right KV."""
+        with self._stopwatch() as times:
+            reply = self.submit(prompt, params, 1, name)
+            run_until(lambda: reply.finish_reason, self, seconds=120)
+        assert reply.tokens == toy.answer(prompt, 1), reply.finish_reason
+        assert self.executor.first_computed[reply.id] == len(prompt) - 1
+        return times[0]
+
+    @contextlib.contextmanager
+    def _stopwatch(self) -> Iterator[list[Times]]:
+        """Yields the time of each step that runs the model, less the touching."""
+        times: list[Times] = []
+        execute, start = self.executor.execute_model, _clocks()
+        touched: set[int] = set()
+
+        def watched(step: Any, **options: Any) -> Any:
+            nonlocal start
+            now, manager = _clocks(), self.scheduler.kv_cache_manager
+            if step.total_num_scheduled_tokens:
+                times.append(Times(*(now - start).tolist()))
+            elif not touched:
+                for request_id in self.scheduler.requests:
+                    touched.update(manager.get_block_ids(request_id)[0])
+                for worker in self.workers if touched else ():
+                    for _, pages in _pages(worker):
+                        pages[list(touched)] = 0
+                start += _clocks() - now
+            return execute(step, **options)
+
+        with patch.object(self.executor, "execute_model", watched):
+            yield times
