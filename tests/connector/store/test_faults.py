@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -83,14 +84,24 @@ def test_a_root_that_cannot_be_made(start, folder, vllm_log):
     assert f"cannot open {folder / 'below'}" in vllm_log.text
 
 
+AIBRIX_PATHS = """
+import sys
+from aibrix_kvcache.l2.connectors.shfs import SHFSConnector
+for name in sys.argv[2:]:
+    print(SHFSConnector(sys.argv[1], None)._key_to_filepath(bytes.fromhex(name)))
+"""
+
+
+@pytest.mark.matrix
 def test_files_are_where_aibrix_puts_them(start, folder):
     """Stores in format 1 have been written through AIBrix's own back end too."""
-    from aibrix_kvcache.l2.connectors.shfs import SHFSConnector
-
     start("2x2").serve(new_prompt(LENGTH))
-    theirs, files = SHFSConnector(folder / "aibrix_vllm1", None), store.files(folder)
+    files = store.files(folder)
     assert len(files) == 5 * (24 + 1)
-    assert files == [theirs._key_to_filepath(bytes.fromhex(f.name)) for f in files]
+    # Not in this process, which as an engine must never import AIBrix.
+    ask = [sys.executable, "-c", AIBRIX_PATHS, folder / "aibrix_vllm1"]
+    theirs = subprocess.check_output([*ask, *(f.name for f in files)], text=True)
+    assert theirs.splitlines()[-len(files) :] == list(map(str, files))
 
 
 def test_the_l1_works_while_the_store_is_down(start, folder):
