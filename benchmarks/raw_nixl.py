@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.remote import IDLE_SECONDS
 from benchmarks.rig import unbacked
 from stagewise_testbed import calm_nixl
 from vllm.distributed.nixl_utils import NixlWrapper, nixl_agent_config
@@ -54,7 +53,7 @@ class RawSide:
             pending.append((agent, handle))
         for agent, handle in pending:
             while (state := agent.check_xfer_state(handle)) == "PROC":
-                time.sleep(IDLE_SECONDS)
+                time.sleep(0.001)
             assert state == "DONE"
             agent.release_xfer_handle(handle)
         return time.perf_counter() - start

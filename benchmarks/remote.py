@@ -1,6 +1,8 @@
 """An object in a process of its own, so that it has its own interpreter lock."""
 
 import multiprocessing
+import os
+import signal
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -11,14 +13,12 @@ from tests.testbed.engines import kill_tree
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["benchmarks.rig", "tests.testbed.sim.warm"])
 _ANSWER_SECONDS = 600
-# As long as vLLM's engine sleeps after a step that only waits for transfers.
-IDLE_SECONDS = 0.001
 
 
 def _serve(pipe: Connection, make: Callable[..., Any]) -> None:
     target = None
     while True:
-        while target and target.is_busy() and not pipe.poll(IDLE_SECONDS):
+        while target and target.is_busy() and not pipe.poll(target.pause_seconds):
             target.step()
         name, args, options = pipe.recv()
         try:
@@ -58,6 +58,12 @@ class Remote:
             return value
 
         return call
+
+    def freeze(self) -> None:
+        os.kill(self.pid, signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        os.kill(self.pid, signal.SIGCONT)
 
     def __enter__(self) -> "Remote":
         return self

@@ -69,8 +69,14 @@ def _stamp(worker: Any, block_ids: Any, hashes: Any, computed: int) -> bool:
 class Rig(SimEngine):
     """For models with full attention only. It is meant to run in a `Remote`."""
 
-    def __init__(self, model: Any, layout: str, **options: Any) -> None:
-        """The options are those of `SimEngine`."""
+    def __init__(
+        self, model: Any, layout: str, pause_seconds: float = 0.001, **options: Any
+    ) -> None:
+        """It pauses between steps, by default as vLLM does when it only waits.
+
+        The options are those of `SimEngine`.
+        """
+        self.pause_seconds = pause_seconds
         self._memory: list[mmap.mmap] = []
 
         def allocate(size: int, device: Any) -> Any:
@@ -121,7 +127,9 @@ class Rig(SimEngine):
         """How long until a request can compute its last token, from right KV."""
         with self._stopwatch() as times:
             reply = self.submit(prompt, params, 1, name)
-            run_until(lambda: reply.finish_reason, self, seconds=120)
+            while self.is_busy() and not reply.finish_reason:
+                self.step()
+                time.sleep(self.pause_seconds)
         assert reply.tokens == toy.answer(prompt, 1), reply.finish_reason
         assert self.executor.first_computed[reply.id] == len(prompt) - 1
         return times[0]

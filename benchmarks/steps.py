@@ -157,7 +157,7 @@ def _nixl(mode: str, counts: tuple[int, int], effort: Effort) -> Iterator[Compar
             legs[count] = producer.prefill_all(_prompts(count))
         yield from _compare(f"{mode}, prefill", producers, effort)
         for producer in producers.values():
-            os.kill(producer.pid, signal.SIGSTOP)
+            producer.freeze()
         yield from _start(f"{mode}, decode", consumers, legs, effort)
 
 

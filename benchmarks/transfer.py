@@ -17,11 +17,23 @@ from tests.testbed.layout import Layout
 from tests.testbed.sim.pair import new_prompt
 
 # With unequal TP sizes a page is cut by head, so there are no runs to merge.
-PAIRS = [("1x2", "1x2"), ("4x2", "4x4"), ("2x2", "1x4")]
+PAIRS = [("1x2", "1x2"), ("4x2", "4x2"), ("2x2", "1x4")]
 OPERATIONS = {"pull": "READ", "push": "WRITE"}
 # vLLM's default for pull is 4 for each worker. They spin, and there may be few cores.
 NIXL_THREADS = 0
+# The pace of an engine that is decoding. At vLLM's idle pace the two loops take a good
+# part of two cores, which TCP needs.
+PAUSE_SECONDS = 0.01
 STRICT = ", strict eviction order"
+
+
+@contextlib.contextmanager
+def _thawed(sides: list[Remote]) -> Iterator[None]:
+    for side in sides:
+        side.thaw()
+    yield
+    for side in sides:
+        side.freeze()
 
 
 class _Race:
@@ -45,19 +57,40 @@ class _Race:
             requests = [self._effort.aging] * 2
             roles = ["prefill", "decode"]
             list(pool.map(lambda rig, *args: rig.age(*args), pair, roles, requests))
-        self.contenders[name] = functools.partial(self._request, name)
+        self._enter(name, pair, functools.partial(self._request, name))
+
+    def _enter(
+        self, name: str, sides: list[Remote], move: Callable[[int], float]
+    ) -> None:
+        """Its processes are frozen except in its turn, as even idle ones poll."""
+
+        def contender(turn: int) -> float:
+            with _thawed(sides):
+                return move(turn)
+
+        for side in sides:
+            side.freeze()
+        self.contenders[name] = contender
 
     def add_nixl(self, mode: str, runs: bool = True) -> None:
         extra = {"num_threads": NIXL_THREADS, "block_runs": runs}
         self._add(
             mode if runs else mode + STRICT,
             lambda layout, role: Remote(
-                Rig, self._model, layout, role=role, mode=mode, extra=extra
+                Rig,
+                self._model,
+                layout,
+                PAUSE_SECONDS,
+                role=role,
+                mode=mode,
+                extra=extra,
             ),
         )
 
     def add_mooncake(self) -> None:
-        start = functools.partial(Remote, mooncake.MooncakeRig, self._model)
+        start = functools.partial(
+            Remote, mooncake.MooncakeRig, self._model, pause_seconds=PAUSE_SECONDS
+        )
         self._add("Mooncake", start)
 
     def add_raw(self) -> None:
@@ -79,7 +112,7 @@ class _Race:
             return seconds
 
         for operation in OPERATIONS.values():
-            self.contenders[operation] = functools.partial(move, operation)
+            self._enter(operation, [source, sink], functools.partial(move, operation))
 
     def _request(self, name: str, turn: int) -> float:
         producer, consumer = pair = self._pairs[name]
@@ -88,9 +121,14 @@ class _Race:
         # Memory is given back just before it is needed: a virtual machine is slow to
         # get back pages that have lain free.
         earlier, self._backed = self._backed or pair, pair
-        earlier[0].release()
+
+        def release(side: int) -> None:
+            with _thawed([] if earlier is pair else [earlier[side]]):
+                earlier[side].release()
+
+        release(0)
         params = producer.prefill(prompt, request)
-        earlier[1].release()
+        release(1)
         seconds, polling = consumer.load(prompt, params, request)
         self.polling[name].append(polling)
         self.descriptors[name].append(sum(rig.settle() for rig in pair))
@@ -137,4 +175,4 @@ def run(effort: Effort) -> Iterator[Result]:
         if fault := probe.find_fault():
             yield Skipped("Transfer beside Mooncake", f"it does not load: {fault}")
     for layouts in effort.pick(PAIRS, PAIRS[:1]):
-        yield from _compare(layouts, effort, with_mooncake=not fault)
+        yield from _compare(layouts, effort, not fault and layouts == PAIRS[0])
