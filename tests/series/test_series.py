@@ -77,7 +77,7 @@ def test_the_overlay_runs_on_the_oldest_python_of_the_release():
 
 
 def test_the_docs_list_every_patch_and_every_report():
-    page = CHECKOUT / (f"docs/vllm-{VLLM_VERSION}.md" if ON_0_10 else "README.md")
+    page = CHECKOUT / "docs" / (f"vllm-{VLLM_VERSION}.md" if ON_0_10 else "patches.md")
     section = page.read_text().split("## What is patched")[1]
     areas, reports = section.partition("\n## ")[0].strip().split("\n\n")
 
