@@ -14,7 +14,7 @@ from vllm.config import KVTransferConfig
 class Probe:
     """Mooncake needs libibverbs, libnuma and libcurl of the system."""
 
-    def is_busy(self) -> bool:
+    def runs_by_itself(self) -> bool:
         return False
 
     def find_fault(self) -> str | None:

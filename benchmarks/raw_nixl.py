@@ -26,7 +26,7 @@ class RawSide:
             agent.register_memory(agent.get_reg_descs([(at, size, 0, "")], "DRAM"))
             self._runs.append([(at + i * run, run, 0) for i in range(layers)])
 
-    def is_busy(self) -> bool:
+    def runs_by_itself(self) -> bool:
         return False
 
     def describe(self) -> list[Any]:

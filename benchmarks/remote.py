@@ -18,7 +18,9 @@ _ANSWER_SECONDS = 600
 def _serve(pipe: Connection, make: Callable[..., Any]) -> None:
     target = None
     while True:
-        while target and target.is_busy() and not pipe.poll(target.pause_seconds):
+        while (
+            target and target.runs_by_itself() and not pipe.poll(target.pause_seconds)
+        ):
             target.step()
         name, args, options = pipe.recv()
         try:

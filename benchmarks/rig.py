@@ -98,13 +98,14 @@ class Rig(SimEngine):
         with patch.object(worker_utils, "_allocate_kv_cache_buffer", allocate):
             super().__init__(model, layout, **usual | options)
 
-    def is_busy(self) -> bool:
-        return bool(self.scheduler.has_requests() or self.core.batch_queue)
+    def runs_by_itself(self) -> bool:
+        """Whether its `Remote` is to step it between calls."""
+        return bool(self.is_busy())
 
-    def age(self, role: str, requests: int, seed: int = 0) -> float:
+    def age(self, role: str, requests: int) -> float:
         """Replays traffic as a `prefill` or `decode` engine. Returns the hit rate."""
         replay = traffic.Replay(self.scheduler.kv_cache_manager, BLOCK_SIZE, role)
-        return replay.run(traffic.trace(requests, seed))
+        return replay.run(traffic.trace(requests))
 
     def settle(self) -> int:
         """Waits for all work. Returns the NIXL descriptors posted since last time."""

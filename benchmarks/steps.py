@@ -56,8 +56,8 @@ class _Timed(Rig):
 
         return clocked
 
-    def is_busy(self) -> bool:
-        return not self._held and super().is_busy()
+    def runs_by_itself(self) -> bool:
+        return not self._held and super().runs_by_itself()
 
     def prefill_all(self, prompts: list[list[int]]) -> list[tuple[Any, ...]]:
         """Returns the arguments of each decode leg."""

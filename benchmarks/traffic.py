@@ -28,9 +28,9 @@ class Turn(NamedTuple):
     answer_tokens: int
 
 
-def trace(count: int, seed: int = 0) -> Iterator[Turn]:
+def trace(count: int) -> Iterator[Turn]:
     """Turns of conversations that go on side by side, each for four on average."""
-    rng, numbers = random.Random(seed), itertools.count(seed << 32)
+    rng, numbers = random.Random(0), itertools.count()
     histories: list[Turn | None] = [None] * _CONVERSATIONS
     for _ in range(count):
         last = histories[place := rng.randrange(_CONVERSATIONS)]

@@ -44,7 +44,6 @@ class _Race:
     ) -> None:
         self._stack, self._layouts, self._effort = stack, layouts, effort
         self._model, self._tokens = effort.pick((LLAMA_70B, 8192), (TINY, 512))
-        self._pairs: dict[str, list[Remote]] = {}
         self._backed: list[Remote] = []
         self.contenders: dict[str, Callable[[int], float]] = {}
         self.descriptors: dict[str, list[int]] = defaultdict(list)
@@ -52,12 +51,12 @@ class _Race:
 
     def _add(self, name: str, start: Callable[[str, str], Remote]) -> None:
         sides = map(start, self._layouts, ("kv_producer", "kv_consumer"))
-        self._pairs[name] = pair = [self._stack.enter_context(s) for s in sides]
+        pair = [self._stack.enter_context(s) for s in sides]
         with ThreadPoolExecutor() as pool:
             requests = [self._effort.aging] * 2
             roles = ["prefill", "decode"]
             list(pool.map(lambda rig, *args: rig.age(*args), pair, roles, requests))
-        self._enter(name, pair, functools.partial(self._request, name))
+        self._enter(name, pair, functools.partial(self._request, name, pair))
 
     def _enter(
         self, name: str, sides: list[Remote], move: Callable[[int], float]
@@ -114,8 +113,8 @@ class _Race:
         for operation in OPERATIONS.values():
             self._enter(operation, [source, sink], functools.partial(move, operation))
 
-    def _request(self, name: str, turn: int) -> float:
-        producer, consumer = pair = self._pairs[name]
+    def _request(self, name: str, pair: list[Remote], turn: int) -> float:
+        producer, consumer = pair
         # The first round only warms up, and shakes hands.
         prompt, request = new_prompt(self._tokens if turn else 64), uuid.uuid4().hex
         # Memory is given back just before it is needed: a virtual machine is slow to

@@ -207,9 +207,12 @@ class SimEngine:
         self.core.abort_requests([reply.id])
         reply.finish_reason = "abort"
 
+    def is_busy(self):
+        return bool(self.scheduler.has_requests() or self.core.batch_queue)
+
     def step(self):
         """One turn of the engine's busy loop."""
-        if not (self.scheduler.has_requests() or self.core.batch_queue):
+        if not self.is_busy():
             return
         for outputs in (self.core.step_fn()[0] or {}).values():
             for output in outputs.outputs:

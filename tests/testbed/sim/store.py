@@ -85,11 +85,7 @@ class StoreEngine(SimEngine):
 
     def settle(self, seconds=60):
         """Runs until all is answered and stored, and every block is free."""
-        run_until(
-            lambda: not (self.scheduler.has_requests() or self.core.batch_queue),
-            self,
-            seconds=seconds,
-        )
+        run_until(lambda: not self.is_busy(), self, seconds=seconds)
         assert not self.used_blocks
         # A slot is held now only by the entry that the L1 has in it.
         slots = self.manager._slots
