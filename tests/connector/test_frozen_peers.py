@@ -49,9 +49,12 @@ def test_a_frozen_producer(frozen, mode, policy):
     engines.assert_transferred(engines.decode(engines.prefill(new_prompt(100))))
 
 
+@pytest.mark.parametrize("delay", [0, 0.5])
 @modes
-def test_later_requests_do_not_join_the_quarantine(frozen, mode):
+def test_later_requests_do_not_join_the_quarantine(frozen, mode, delay):
     engines, first, second = frozen(mode, prefills=2)
+    # A stage that is later than another sees the request fail, not its own deadline.
+    engines.consumer.stage(1)[0].connector.connector_worker._transfer_timeout += delay
     engines.assert_failed(engines.decode(first))
     later = time.monotonic() + 3
     engines.run_until(lambda: time.monotonic() > later)

@@ -154,11 +154,13 @@ class PushWatch:
         return {
             agent
             for push in self.pushes.values()
-            if now - (push.abandoned_at or now)
+            if push.abandoned_at is not None
+            for agent, writer in push.writers.items()
+            # Not by `failure`: one worker's timeout reaches the others as an abort.
+            if now - push.abandoned_at
             > (
                 _STALLED_AFTER_S
-                if push.failure == "timeout"
+                if now - writer.last_progress > push.timeout
                 else _STALLED_AFTER_ABORT_S
             )
-            for agent in push.writers
         }
