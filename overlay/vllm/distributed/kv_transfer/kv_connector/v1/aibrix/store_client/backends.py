@@ -37,10 +37,13 @@ def _visit_all(buffers: Sequence[Buffer], visit: Visit) -> None:
 class Server:
     """The buffers of a batch must be of one length."""
 
-    def __init__(self, name: str, connector: Any) -> None:
-        self.name, self._connector = name, connector
+    def __init__(self, name: str, connector: Any, settings: Settings) -> None:
+        self.name, self._connector, self._settings = name, connector, settings
         self._check(connector.open())
         self._batched = connector.feature.rdma
+
+    def batch_size(self, num_objects: int) -> int:
+        return self._settings.batch_size
 
     def _check(self, status: Any) -> None:
         if status.is_not_found():
@@ -150,4 +153,4 @@ def open_server(
         folder_name(settings.namespace),
         ThreadPoolExecutor(settings.num_threads),
     )
-    return Server(f"InfiniStore at {host}:{port}", connector)
+    return Server(f"InfiniStore at {host}:{port}", connector, settings)

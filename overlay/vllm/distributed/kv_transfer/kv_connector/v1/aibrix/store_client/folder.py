@@ -8,6 +8,7 @@ for objects of this size costs far more than reading them.
 
 import asyncio
 import contextlib
+import math
 import os
 import uuid
 from collections.abc import Callable, Sequence
@@ -26,7 +27,13 @@ class Folder:
         self.name = os.path.join(settings.shfs_root, folder_name(settings.namespace))
         if not os.path.exists(settings.shfs_root):
             os.makedirs(settings.shfs_root, exist_ok=True)
+        self._settings = settings
         self._threads = ThreadPoolExecutor(settings.num_threads)
+
+    def batch_size(self, num_objects: int) -> int:
+        """Keeps every thread busy, as each file may be a trip over the network."""
+        share = math.ceil(num_objects / self._settings.num_threads)
+        return min(self._settings.batch_size, share)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
@@ -35,9 +42,9 @@ class Folder:
         text = name.hex()
         return f"{self.name}/{text[:2]}/{text[2:4]}/{text}"
 
-    async def _run(self, work: Callable[..., Any], *args: Any) -> Any:
+    async def _run(self, work: Callable[[], Any]) -> Any:
         try:
-            return await asyncio.wrap_future(self._threads.submit(work, *args))
+            return await asyncio.wrap_future(self._threads.submit(work))
         except OSError as error:
             raise StoreError(IO, f"{self.name}: {error}") from None
 

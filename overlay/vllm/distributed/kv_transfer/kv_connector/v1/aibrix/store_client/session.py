@@ -16,7 +16,6 @@ from aibrix_kvcache.memory import ExternalMemoryRegion
 
 from .backends import settle
 from .cluster import Backend, Cluster
-from .folder import Folder
 from .messages import (
     CORRUPT,
     MAX_ROOTS_PER_REQUEST,
@@ -132,11 +131,7 @@ class Session:
             async with self._turns:
                 await move(batch)
 
-        settings, batches = self._setup.settings, []
-        step = settings.batch_size
-        if isinstance(backend, Folder):
-            # Keep every thread busy, as each file may be a trip over the network.
-            step = min(step, math.ceil(len(objects) / settings.num_threads))
+        step, batches = backend.batch_size(len(objects)), []
         for _, run in itertools.groupby(objects, lambda each: len(each.buffer.data)):
             alike = list(run)
             batches += [alike[i : i + step] for i in range(0, len(alike), step)]
