@@ -4,26 +4,25 @@ import contextlib
 import functools
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from benchmarks.results import Comparison, Effort, interleave
-from tests.testbed import models, pairs
+from benchmarks.results import Comparison, Effort
+from benchmarks.service import Service, measure, starts
+from tests.testbed import models
 from tests.testbed.engines import Engine
 
 
-def _milliseconds(producer: Any, consumer: Any, length: int, turn: int) -> float:
-    prompt, start = models.random_prompt(length, turn), time.perf_counter()
-    pairs.disaggregate(producer, consumer, prompt, max_tokens=1)
-    return 1000 * (time.perf_counter() - start)
+def _prompts(length: int, turn: int) -> list[list[int]]:
+    return [models.random_prompt(length, 4 * turn + i) for i in range(4)]
 
 
-def run(effort: Effort) -> Iterator[Comparison]:
+@contextlib.contextmanager
+def _services() -> Iterator[dict[str, Service]]:
+    """Two decoders that share a producer."""
     model = models.generated("speck")
     with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as stack:
-        producer, *consumers = (
+        producer, plain, confirming = (
             stack.enter_context(
                 Engine(
                     model,
@@ -34,22 +33,31 @@ def run(effort: Effort) -> Iterator[Comparison]:
             )
             for board in (True, False, True)
         )
-        for engine in (producer, *consumers):
+        for engine in (producer, plain, confirming):
             engine.wait()
-        for length in (32, 256, 1000):
-            ask = {
-                c: functools.partial(_milliseconds, producer, c, length)
-                for c in consumers
-            }
-            plain, confirmed = interleave(ask, effort.rounds(100)).values()
-            yield Comparison(
-                "Time to first token, read confirmed",
-                f"{length:,} tokens",
-                "ms",
-                confirmed,
-                "unconfirmed",
-                plain,
-            )
+        yield {
+            "unconfirmed": Service(producer, plain),
+            "confirmed": Service(producer, confirming),
+        }
+
+
+def run(effort: Effort) -> Iterator[Comparison]:
+    name, how = (
+        "Time to first token, read confirmed",
+        Service.milliseconds_to_first_token,
+    )
+    results = {
+        length: Comparison(name, f"{length:,} tokens", "ms", [], "unconfirmed", [])
+        for length in (32, 256, 1000)
+    }
+    for _ in starts(effort):
+        with _services() as services:
+            for length, result in results.items():
+                prompts = functools.partial(_prompts, length)
+                means = measure(services, how, prompts, effort.rounds(10))
+                result.samples.append(means["confirmed"])
+                result.baseline.append(means["unconfirmed"])
+    yield from results.values()
 
 
 def main() -> None:

@@ -7,15 +7,15 @@ import contextlib
 import functools
 import random
 import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.results import Comparison, Effort, Result, interleave
-from tests.testbed import models, pairs, provision
-from tests.testbed.engines import Engine, wait_until
+from benchmarks.results import Comparison, Effort, Result
+from benchmarks.service import Service, measure, starts
+from tests.testbed import models, provision
+from tests.testbed.engines import Engine
 
 # NIXL's mode, or None for no connector, and each engine's layout.
 CASES: list[tuple[str | None, list[str]]] = [
@@ -25,12 +25,12 @@ CASES: list[tuple[str | None, list[str]]] = [
     ("pull", ["1x2", "1x1"]),
     ("push", ["1x1", "1x1"]),
 ]
-CLIENTS, NEW_TOKENS = 16, 16
+CLIENTS = 16
 _ARGS = ["--enable-prefix-caching", "--kv-cache-memory-bytes=16M"]
 
 
-def _prompts(count: int, longest: int, seed: str) -> list[list[int]]:
-    rng = random.Random(seed)
+def _prompts(count: int, longest: int, turn: int) -> list[list[int]]:
+    rng = random.Random(f"{count} {longest} {turn}")
     return [
         models.random_prompt(rng.randint(8, longest), rng.random())
         for _ in range(count)
@@ -41,87 +41,50 @@ def _age(engine: Any, requests: int) -> None:
     engine.wait()
     rng = random.Random(0)
     for batch in range(requests // CLIENTS):
-        prompts = _prompts(CLIENTS, 96, f"aging {batch}")
-        engine.complete(prompts, max_tokens=rng.randint(1, 3))
+        engine.complete(_prompts(CLIENTS, 96, batch), max_tokens=rng.randint(1, 3))
 
 
-class _Service:
-    """One engine, or a prefill and a decode engine."""
-
-    def __init__(self, engines: list[Any]) -> None:
-        self.engines = engines
-        self.first_tokens: list[list[int]] = []
-        self._prompt_tokens = 0
-
-    def _ask(self, prompt: list[int], max_tokens: int) -> list[int]:
-        if len(self.engines) == 1:
-            reply = self.engines[0].complete(prompt, max_tokens=max_tokens)
-        else:
-            reply = pairs.disaggregate(*self.engines, prompt, max_tokens=max_tokens)
-        tokens: list[int] = reply["choices"][0]["token_ids"]
-        assert len(tokens) == max_tokens
-        return tokens
-
-    def milliseconds_to_first_token(self, turn: int) -> float:
-        (prompt,) = _prompts(1, 1000, f"alone {turn}")
-        self._prompt_tokens += len(prompt) - 1
-        start = time.perf_counter()
-        self.first_tokens.append(self._ask(prompt, 1))
-        return 1000 * (time.perf_counter() - start)
-
-    def tokens_per_second(self, turn: int) -> float:
-        prompts = _prompts(CLIENTS, 256, f"together {turn}")
-        self._prompt_tokens += sum(len(prompt) - 1 for prompt in prompts)
-        with ThreadPoolExecutor(CLIENTS) as clients:
-            start = time.perf_counter()
-            list(clients.map(self._ask, prompts, [NEW_TOKENS] * CLIENTS))
-            return CLIENTS * NEW_TOKENS / (time.perf_counter() - start)
-
-    def assert_transferred(self) -> None:
-        decoder = self.engines[-1]
-        wait_until(lambda: decoder.tokens_received >= self._prompt_tokens, "all KV")
-
-
-def _compare(mode: str | None, layouts: list[str], effort: Effort) -> Iterator[Result]:
+@contextlib.contextmanager
+def _services(
+    mode: str | None, layouts: list[str], effort: Effort
+) -> Iterator[dict[str, Service]]:
     roles = ["kv_producer", "kv_consumer"] if mode else [None]
-    with contextlib.ExitStack() as stack:
-        logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        start = functools.partial(Engine, models.generated("speck"), logs=logs)
-        services = {
-            name: _Service(
-                [
-                    stack.enter_context(
-                        start(layout, role=role, mode=mode, args=_ARGS, tree=tree)
-                    )
-                    for layout, role in zip(layouts, roles)
-                ]
-            )
+    with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as stack:
+        start = functools.partial(Engine, models.generated("speck"), logs=Path(logs))
+        engines = {
+            name: [
+                stack.enter_context(
+                    start(layout, role=role, mode=mode, args=_ARGS, tree=tree)
+                )
+                for layout, role in zip(layouts, roles)
+            ]
             for name, tree in [("patched", None), ("stock", provision.stock_tree())]
         }
-        engines = [each for service in services.values() for each in service.engines]
         with ThreadPoolExecutor() as pool:
-            list(pool.map(_age, engines, [effort.aging] * len(engines)))
-        waits = interleave(
-            {name: s.milliseconds_to_first_token for name, s in services.items()},
-            effort.rounds(400),
-            warm_up=4,
-        )
-        rates = interleave(
-            {name: s.tokens_per_second for name, s in services.items()},
-            effort.rounds(100),
-        )
+            age = functools.partial(_age, requests=effort.aging)
+            list(pool.map(age, engines["patched"] + engines["stock"]))
+        services = {name: Service(*each) for name, each in engines.items()}
+        yield services
         for service in services.values() if mode else ():
             service.assert_transferred()
     assert services["patched"].first_tokens == services["stock"].first_tokens
+
+
+def _compare(mode: str | None, layouts: list[str], effort: Effort) -> Iterator[Result]:
     case = f"{' to '.join(layouts)}, {mode or 'no connector'}"
-    yield Comparison(
-        "Throughput", case, "tokens/s", rates["patched"], "stock", rates["stock"], 0.97
-    )
-    yield Comparison(
-        "Time to first token",
-        *(case, "ms", waits["patched"], "stock", waits["stock"]),
-        at_most=1.03,
-    )
+    rates = Comparison("Throughput", case, "tokens/s", [], "stock", [], at_least=0.97)
+    waits = Comparison("Time to first token", case, "ms", [], "stock", [], at_most=1.03)
+    for _ in starts(effort):
+        with _services(mode, layouts, effort) as services:
+            for result, how, count, longest in [
+                (waits, Service.milliseconds_to_first_token, 4, 1000),
+                (rates, Service.tokens_per_second, CLIENTS, 256),
+            ]:
+                prompts = functools.partial(_prompts, count, longest)
+                means = measure(services, how, prompts, effort.rounds(20))
+                result.samples.append(means["patched"])
+                result.baseline.append(means["stock"])
+    yield from (rates, waits)
 
 
 def run(effort: Effort) -> Iterator[Result]:

@@ -55,10 +55,14 @@ def free_port(span=1):
     raise OSError("no free port")
 
 
+def process_tree(pid):
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
+
+
 def kill_tree(pid):
     """Kill a process that we started, and its descendants."""
-    root = psutil.Process(pid)
-    for member in [root, *root.children(recursive=True)]:
+    for member in process_tree(pid):
         with contextlib.suppress(psutil.NoSuchProcess):
             member.kill()
 
