@@ -1,5 +1,6 @@
 """Both sides of a push learn when it will not happen."""
 
+import math
 import time
 import uuid
 
@@ -43,6 +44,43 @@ def test_an_early_abort_frees_the_prefill(pair):
     engines.assert_released(prefilled)
 
 
+def test_an_abort_during_the_handshake_frees_the_prefill(pair):
+    engines = pair("2x2", "1x3", mode="push")
+    prefilled = engines.prefill(new_prompt(100))
+    with engines.consumer.handshakes_held():
+        reply = engines.decode(prefilled)
+        engines.run_until(lambda: engines.consumer.used_blocks)
+        engines.consumer.abort(reply)
+        engines.run_until(lambda: not engines.consumer.is_busy())
+    engines.assert_released(prefilled)
+
+
+def test_a_rank_that_refuses_does_not_leave_the_others_waiting(pair):
+    """Ranks find at different moments that a producer is no longer stalled."""
+    engines = pair("1x1", "2x1", mode="push", policy="recompute")
+    engines.assert_serves(new_prompt(10))
+    late = engines.consumer.workers[1].connector.connector_worker
+    (agents,) = late._remote_agents.values()
+    late._push_watch.stalled_writers = lambda now: set(agents.values())
+    engines.assert_right(engines.decode(engines.prefill(new_prompt(100))))
+    engines.assert_drained()
+    assert not engines.consumer.stats["failure:timeout"]
+
+
+def test_a_broken_connection_fails_all_its_pushes_at_once(pair):
+    """It is not made anew, and new requests are refused, while any is waiting."""
+    engines = pair("1x1", "1x1", mode="push")
+    engines.assert_serves(new_prompt(10))
+    replies = [early_decode(engines, new_prompt(100), name) for name in "ab"]
+    pushes = engines.consumer.workers[0].connector.connector_worker._push_watch.pushes
+    engines.run_until(lambda: sum(bool(p.writers) for p in pushes.values()) == 2)
+    pushes[replies[1].id].next_ask = math.inf
+    engines.consumer.break_nixl(0, "initialize_xfer")
+    for reply in replies:
+        engines.assert_failed(reply)
+    assert engines.consumer.stats["failure:peer_disconnected"] == 2
+
+
 def test_a_full_hit_frees_a_prefill_that_ends_later(pair):
     engines = pair("1x2", "1x2", mode="push")
     prompt, name = new_prompt(2 * BLOCK_SIZE), uuid.uuid4().hex
@@ -80,15 +118,17 @@ def test_a_registration_whose_prefill_never_comes(pair):
 
 
 def test_a_prefill_that_is_queued_for_longer_than_the_timeout(pair):
-    engines = pair("1x1", "1x2", mode="push", extra={"kv_transfer_timeout": 1})
+    engines = pair("1x1", "1x2", mode="push")
     engines.assert_serves(new_prompt(10))
+    for engine in (engines.producer, engines.consumer):
+        engine.set_timeout(3)
     scheduler, name = engines.producer.scheduler, uuid.uuid4().hex
     budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
     prefilled = engines.producer.submit(
         new_prompt(100), {"do_remote_decode": True}, 1, name
     )
     reply = early_decode(engines, prefilled.prompt, name)
-    engines.run_for(2500)
+    engines.run_for_seconds(4)
     assert not prefilled.finish_reason
     scheduler.max_num_scheduled_tokens = budget
     engines.assert_transferred(reply)

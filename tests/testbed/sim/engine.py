@@ -264,6 +264,27 @@ class SimEngine:
         setattr(agent, call, Mock(side_effect=OSError("the network card is gone")))
         return lambda: delattr(agent, call)
 
+    def set_timeout(self, seconds, workers=None):
+        """Change `kv_transfer_timeout`, as a cold start may not fit a short one."""
+        for worker in workers or self.workers:
+            worker.connector.connector_worker._transfer_timeout = seconds
+
+    @contextlib.contextmanager
+    def handshakes_held(self):
+        gate = threading.Event()
+
+        def held(shake, *args, **options):
+            gate.wait()
+            return shake(*args, **options)
+
+        for worker in self.workers:
+            nixl = worker.connector.connector_worker
+            nixl._nixl_handshake = functools.partial(held, nixl._nixl_handshake)
+        try:
+            yield
+        finally:
+            gate.set()
+
     def end_leases(self):
         for worker in self.workers:
             leases = worker.connector.connector_worker._reqs_to_send

@@ -1,6 +1,7 @@
 """A simulated prefill engine and decode engine, with the test as their proxy."""
 
 import random
+import time
 
 from tests.testbed.sim import model as toy
 from tests.testbed.sim.engine import run_until
@@ -29,6 +30,10 @@ class Pair:
     def run_for(self, steps):
         remaining = iter(range(steps))
         self.run_until(lambda: next(remaining, None) is None)
+
+    def run_for_seconds(self, seconds):
+        end = time.monotonic() + seconds
+        self.run_until(lambda: time.monotonic() > end)
 
     def prefill(self, prompt, name=None):
         """The finished prefill leg."""

@@ -5,6 +5,9 @@ import multiprocessing
 import os
 import signal
 
+import psutil
+
+from tests.testbed.engines import wait_until
 from tests.testbed.sim.engine import Reply, SimEngine
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -58,6 +61,9 @@ class SimProcess:
 
     def freeze(self):
         os.kill(self._process.pid, signal.SIGSTOP)
+        # Its other threads run on until one of them has taken the signal.
+        status = psutil.Process(self._process.pid).status
+        wait_until(lambda: status() == psutil.STATUS_STOPPED, "a freeze")
 
     def thaw(self):
         os.kill(self._process.pid, signal.SIGCONT)

@@ -108,6 +108,12 @@ class PushWatch:
         elif answer.state >= WAITING and answer.state != writer.state:
             push.writers[answer.peer] = _Writer(answer.state, now)
 
+    def fail_pushes_from(self, agent: str) -> None:
+        """The connection to this worker has broken."""
+        for push in self.pushes.values():
+            if agent in push.writers:
+                push.failure = push.failure or "peer_disconnected"
+
     def abandoned(self, engine_id: str) -> Iterator[Awaited]:
         return (
             push
