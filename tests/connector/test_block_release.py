@@ -1,7 +1,5 @@
 """The producer frees a request's blocks exactly once, and never early."""
 
-import threading
-
 import pytest
 
 from tests.testbed.sim.engine import BLOCK_SIZE
@@ -105,13 +103,9 @@ def test_abort_of_the_first_request(pair):
     """The consumer falls idle before its handshake ends."""
     engines = pair("2x2", "1x3")
     prefilled = engines.prefill(new_prompt(100))
-    gate = threading.Event()
-    for worker in engines.consumer.workers:
-        nixl = worker.connector.connector_worker
-        nixl._handshake_initiation_executor.submit(gate.wait)
-    engines.consumer.abort(engines.decode(prefilled))
-    engines.run_until(lambda: not engines.consumer.scheduler.has_requests())
-    gate.set()
+    with engines.consumer.handshakes_held():
+        engines.consumer.abort(engines.decode(prefilled))
+        engines.run_until(lambda: not engines.consumer.scheduler.has_requests())
     engines.assert_released(prefilled)
 
 

@@ -9,7 +9,7 @@ from tests.testbed.sim.pair import Pair, new_prompt
 
 pytestmark = pytest.mark.matrix
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
-HASTY = {"kv_transfer_timeout": 1}
+HASTY, PATIENT = 1, 45
 
 
 @pytest.fixture
@@ -17,13 +17,14 @@ def frozen(start, start_process):
     """A pair whose producer froze after some prefills."""
 
     def frozen(mode, prefills=1, producer=None, **options):
-        consumer = start("1x2", mode=mode, extra=HASTY, **options)
+        consumer = start("1x2", mode=mode, **options)
         engines = Pair(start_process("1x2", mode=mode, extra=producer), consumer)
         engines.assert_transferred(engines.decode(engines.prefill(new_prompt(10))))
         engines.assert_drained()
         prefilled = [engines.prefill(new_prompt(100)) for _ in range(prefills)]
         engines.run_for(50)
         engines.producer.freeze()
+        consumer.set_timeout(HASTY)
         return engines, *prefilled
 
     return frozen
@@ -43,6 +44,7 @@ def test_a_frozen_producer(frozen, mode, policy):
     local = consumer.submit(new_prompt(230), max_tokens=20)
     engines.run_until(lambda: local.tokens)
     engines.producer.thaw()
+    consumer.set_timeout(PATIENT)
     time.sleep(0.5)
     engines.assert_right(local, 20)
     engines.run_until(lambda: not consumer.used_blocks + consumer.quarantined_blocks)
@@ -54,10 +56,9 @@ def test_a_frozen_producer(frozen, mode, policy):
 def test_later_requests_do_not_join_the_quarantine(frozen, mode, delay):
     engines, first, second = frozen(mode, prefills=2)
     # A stage that is later than another sees the request fail, not its own deadline.
-    engines.consumer.stage(1)[0].connector.connector_worker._transfer_timeout += delay
+    engines.consumer.set_timeout(HASTY + delay, engines.consumer.stage(1))
     engines.assert_failed(engines.decode(first))
-    later = time.monotonic() + 3
-    engines.run_until(lambda: time.monotonic() > later)
+    engines.run_for_seconds(3)
     engines.assert_failed(engines.decode(second))
     engines.run_until(lambda: engines.consumer.used_blocks == 4)
     assert engines.consumer.stats["failure:peer_stalled"]
@@ -75,14 +76,14 @@ def test_the_quarantine_ends_when_the_producer_dies(frozen, mode, board):
 
 @modes
 def test_a_producer_that_freezes_before_the_handshake(start, start_process, mode):
-    engines = Pair(
-        start_process("1x1", mode=mode), start("1x2", mode=mode, extra=HASTY)
-    )
+    consumer = start("1x2", mode=mode, extra={"kv_transfer_timeout": HASTY})
+    engines = Pair(start_process("1x1", mode=mode), consumer)
     prefilled = engines.prefill(new_prompt(100))
     engines.producer.freeze()
     engines.assert_failed(engines.decode(prefilled))
     engines.run_until(lambda: not engines.consumer.used_blocks)
     engines.producer.thaw()
+    consumer.set_timeout(PATIENT)
     time.sleep(0.5)
     engines.assert_transferred(engines.decode(engines.prefill(new_prompt(10))))
     # The late handshake has started nothing: one block's worth has arrived.

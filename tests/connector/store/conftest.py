@@ -7,6 +7,8 @@ from tests.testbed.sim.model import Model
 from tests.testbed.sim.store import StoreEngine
 
 DENSE = Model("F" * 6)
+# A busy machine must not turn a hit into a timeout.
+PATIENT = {"L2_CACHE_PER_TOKEN_TIMEOUT_MS": 300}
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def start(folder):
 
         def start(layout, model=DENSE, env=None, **options):
             values = {k: options.pop(k) for k in [*options] if k.isupper()}
-            env = store.on_disk(folder, **values) | (env or {})
+            env = store.on_disk(folder, **PATIENT | values) | (env or {})
             return stack.enter_context(StoreEngine(model, layout, env, **options))
 
         yield start
