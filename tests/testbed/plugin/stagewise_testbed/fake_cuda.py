@@ -18,27 +18,39 @@ _current = []
 
 
 class Stream:
+    """Its work is copies, and marks to wait for: a stream and a count of its steps."""
+
     def __init__(self):
-        self.work = deque()
+        self.work, self.done = deque(), 0
 
     def wait_stream(self, other):
         """The model's own stream is the CPU, which has finished."""
 
     def wait_event(self, event):
-        self.work.append(functools.partial(_run, event.work))
+        self.work.append(event.mark)
 
 
-def _run(work):
-    while work:
-        work.popleft()()
+def _reach(mark):
+    marks = [mark]
+    while marks:
+        stream, steps = marks[-1]
+        if stream.done >= steps:
+            marks.pop()
+            continue
+        step = stream.work.popleft()
+        stream.done += 1
+        if callable(step):
+            step()
+        else:
+            marks.append(step)
 
 
 class Event:
     def __init__(self, enable_timing):
-        self.work, self._polled = deque(), False
+        self.record(Stream())
 
     def record(self, stream):
-        self.work, self._polled = stream.work, False
+        self.mark, self._polled = (stream, stream.done + len(stream.work)), False
 
     def query(self):
         ready, self._polled = self._polled, True
@@ -47,7 +59,7 @@ class Event:
         return ready
 
     def synchronize(self):
-        _run(self.work)
+        _reach(self.mark)
         self._polled = True
 
     def elapsed_time(self, end):
@@ -56,8 +68,6 @@ class Event:
 
 @contextlib.contextmanager
 def _on(stream):
-    # A stream is used again only when it has finished, so its old events stay done.
-    stream.work = deque(stream.work)
     _current.append(stream)
     try:
         yield
