@@ -18,6 +18,7 @@ import torch
 from benchmarks import traffic
 from tests.testbed.sim import model as toy
 from tests.testbed.sim.engine import SimEngine, run_until
+from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.worker import utils as worker_utils
 
 BLOCK_SIZE = 16
@@ -97,6 +98,8 @@ class Rig(SimEngine):
         }
         with patch.object(worker_utils, "_allocate_kv_cache_buffer", allocate):
             super().__init__(model, layout, **usual | options)
+        # As a real engine does, or a collection may add most of a second to any sample.
+        freeze_gc_heap()
 
     def runs_by_itself(self) -> bool:
         """Whether its `Remote` is to step it between calls."""

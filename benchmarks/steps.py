@@ -108,7 +108,7 @@ def _compare(
 ) -> Iterator[Comparison]:
     few, many = rigs
     steps = {n: functools.partial(rig.milliseconds, n) for n, rig in rigs.items()}
-    times = interleave(steps, effort.rounds(11))
+    times = interleave(steps, effort.rounds(3))
     yield Comparison(
         f"Connector time a step, {many:,} in flight",
         case,
@@ -123,7 +123,7 @@ def _compare(
 def _start(
     case: str, rigs: dict[int, Remote], legs: dict[int, Any], effort: Effort
 ) -> Iterator[Comparison]:
-    """Loads can be started only once, so that has one round and room for noise."""
+    """Loads can be started only once, so these rigs give one sample of that."""
     few, many = rigs
     cost = {n: [rig.start_loads(legs[n]) / n] for n, rig in rigs.items()}
     yield Comparison(
@@ -177,6 +177,14 @@ def _store(counts: tuple[int, int], effort: Effort) -> Iterator[Comparison]:
 
 def run(effort: Effort) -> Iterator[Result]:
     counts = effort.pick((100, 1000), (2, 20))
-    for mode in ("pull", "push"):
-        yield from _nixl(mode, counts, effort)
-    yield from _store(counts, effort)
+    for measure in (
+        functools.partial(_nixl, "pull"),
+        functools.partial(_nixl, "push"),
+        _store,
+    ):
+        starts = [list(measure(counts, effort)) for _ in range(effort.pick(5, 1))]
+        for result, *others in zip(*starts):
+            for other in others:
+                result.samples += other.samples
+                result.baseline += other.baseline
+            yield result

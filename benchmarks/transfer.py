@@ -147,7 +147,7 @@ def _compare(
                 race.add_nixl(mode, runs=False)
         if with_mooncake:
             race.add_mooncake()
-        times = interleave(race.contenders, effort.rounds(5))
+        times = interleave(race.contenders, effort.rounds(9))
 
     counts = {n: statistics.median(c[1:]) for n, c in race.descriptors.items()}
     for mode, operation in OPERATIONS.items():
