@@ -42,10 +42,6 @@ class Cost(NamedTuple):
 
 
 class HandshakeRig(Rig):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        gc.freeze()
-
     def get_address(self) -> dict[str, Any]:
         return dict(self.address)
 
