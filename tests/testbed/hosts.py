@@ -13,6 +13,7 @@ from tests.testbed.engines import stop_process_tree
 _numbers = itertools.count(1)
 # A host of its own name and shared memory, or vLLM takes two for one machine.
 _SET_UP = 'hostname "$0" && mount -t tmpfs tmpfs /dev/shm && echo && exec sleep 1d'
+_LONGEST_RETRY = Path("/proc/sys/net/ipv4/tcp_rto_max_ms")  # Only in recent kernels.
 
 
 def _run(*command):
@@ -53,6 +54,9 @@ class Host:
         # Small buffers, so that a transfer cannot outlive its process in the kernel.
         limits = "echo 4096 65536 262144 > /proc/sys/net/ipv4/tcp_wmem"
         _run(*self.prefix, "sh", "-c", limits)
+        # TCP doubles its wait at each loss, so a cut would long outlast its repair.
+        if _LONGEST_RETRY.exists():
+            _run(*self.prefix, "sh", "-c", f"echo 2000 > {_LONGEST_RETRY}")
         self.connect()
         self.env = {
             "GLOO_SOCKET_IFNAME": "eth0",
