@@ -1,5 +1,5 @@
 # vLLM with the stagewise patches, Ray and NIXL. See docs/image.md.
-ARG BASE_IMAGE=vllm/vllm-openai:v0.35.0
+ARG BASE_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${BASE_IMAGE} AS patched
 
 # The command that runs the base's Python, looked up on its PATH.

@@ -2,10 +2,11 @@
 # cache. docs/testing.md describes them.
 
 PYTHON ?= python3
-# The vLLM release for a single tier, `testbed` or `edit`.
-VLLM ?= 0.35.0
+NEWEST := $(shell ls patches/*/series | cut -d/ -f2 | sort -V | tail -n 1)
+# The vLLM release for a single tier, `testbed`, `edit` or `release`.
+VLLM ?= $(NEWEST)
 export STAGEWISE_VLLM = $(VLLM)
-WORK ?= work$(filter-out -0.35.0,-$(VLLM))
+WORK ?= work$(filter-out -$(NEWEST),-$(VLLM))
 
 BIN := .venv/bin
 TOOLS := .venv/.ready
@@ -16,7 +17,7 @@ MARKS := not slow
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
 	test-engines test-infinistore test-upstream test-packaging test-series \
-	test-benchmarks test-0.10.2 bench testbed edit export lock
+	test-benchmarks test-0.35.0 test-0.10.2 bench testbed edit export lock release
 
 help: ## list the targets
 	@sed -n 's/^\([a-z0-9.-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -38,15 +39,16 @@ quick: lint ## the checks for an edit loop
 	$(TESTBED) run pytest -q -m 'not slow and not matrix' tests/connector \
 		--ignore=tests/connector/store
 
-test: lint test-tools test-connector test-upstream test-packaging test-engines test-series test-benchmarks test-0.10.2 ## what CI runs
+test: lint test-tools test-connector test-upstream test-packaging test-engines test-series test-benchmarks test-0.35.0 test-0.10.2 ## what CI runs
 
 test-full: MARKS :=
 test-full: test test-infinistore ## the same, with the slow matrices and InfiniStore
 
-lint: $(TOOLS) ## ruff and mypy
+lint: $(TOOLS) ## ruff, and mypy with the real vLLM for overlay/
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	STAGEWISE_VLLM=$(NEWEST) $(TESTBED) types
 
 format: $(TOOLS) ## let ruff fix what it can
 	$(BIN)/ruff format
@@ -57,6 +59,7 @@ test-tools: $(TOOLS) ## the stagewise command, and the overlay's pure modules
 
 test-connector: $(TOOLS) ## the connector over real NIXL, with no model
 	$(TESTBED) run pytest -q -m '$(MARKS)' tests/connector tests/any_release
+	$(TESTBED) run --triton pytest -q tests/connector/interpreted
 
 test-engines: $(TOOLS) ## full engines against transformers
 	$(TESTBED) run pytest -v -m '$(MARKS)' tests/engines
@@ -77,8 +80,14 @@ test-series: $(TOOLS) ## the patch files, and that each patch is needed
 test-benchmarks: $(TOOLS) ## that the benchmarks run and add up; no time is judged
 	$(BIN)/pytest -q -m '$(MARKS)' tests/benchmarks
 
+test-0.35.0: override VLLM = 0.35.0
+test-0.35.0: $(TOOLS) ## that sealed series; test-full adds its image and upstream's tests
+	$(TESTBED) run pytest -q tests/sealed $(if $(MARKS),,tests/any_release)
+	$(BIN)/pytest -q tests/series/test_series.py tests/series/test_sealed.py \
+		$(if $(MARKS),,-m 'not slow' tests/series/test_for_upstream.py tests/upstream tests/packaging/test_image.py)
+
 test-0.10.2: override VLLM = 0.10.2
-test-0.10.2: $(TOOLS) ## that series; test-full adds its image and upstream's tests
+test-0.10.2: $(TOOLS) ## that sealed series; test-full adds its image and upstream's tests
 	$(TESTBED) run pytest -q -m '$(MARKS)' tests/vllm_0_10 tests/any_release
 	$(BIN)/pytest -q -m '$(MARKS)' tests/series \
 		$(if $(MARKS),,tests/upstream tests/packaging/test_image.py)
@@ -96,6 +105,9 @@ edit: $(TOOLS) ## lay the series out as git commits in work/
 export: $(TOOLS) ## write those commits back to patches/ and overlay/
 	$(BIN)/python -m stagewise export '$(WORK)'
 
+release: $(TOOLS) ## write the pins, requirements and flag list for VLLM=NEW_VERSION
+	$(TESTBED) release
+
 lock: $(TOOLS) ## compile requirements/*.in
-	STAGEWISE_VLLM=0.35.0 $(TESTBED) lock
+	STAGEWISE_VLLM=$(NEWEST) $(TESTBED) lock
 	STAGEWISE_VLLM=0.10.2 $(TESTBED) lock

@@ -9,7 +9,14 @@ from stagewise import cli
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-_NEED_VLLM = {"connector", "engines", "infinistore", "any_release", "vllm_0_10"}
+_NEED_VLLM = {
+    "connector",
+    "engines",
+    "infinistore",
+    "any_release",
+    "sealed",
+    "vllm_0_10",
+}
 
 
 def pytest_collect_directory(path, parent):
@@ -27,6 +34,9 @@ def pytest_collect_directory(path, parent):
 def pytest_ignore_collect(collection_path):
     in_testbed = "STAGEWISE_TESTBED_TREE" in os.environ
     if collection_path.name in _NEED_VLLM and not in_testbed:
+        return True
+    # These need `--triton`, which would change the kernels of all other tests.
+    if collection_path.name == "interpreted" and "TRITON_INTERPRET" not in os.environ:
         return True
 
 

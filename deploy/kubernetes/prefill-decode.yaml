@@ -12,7 +12,7 @@ spec:
     spec:
       containers:
         - name: vllm
-          image: vllm-stagewise:v0.35.0
+          image: vllm-stagewise:v0.36.0
           args:
             - /models/Llama-3.1-70B-Instruct
             - --served-model-name=llama
@@ -66,7 +66,7 @@ spec:
     spec:
       containers:
         - name: vllm
-          image: vllm-stagewise:v0.35.0
+          image: vllm-stagewise:v0.36.0
           args:
             - /models/Llama-3.1-70B-Instruct
             - --served-model-name=llama

@@ -12,7 +12,7 @@ spec:
     spec:
       containers:
         - name: vllm
-          image: vllm-stagewise:v0.35.0-store
+          image: vllm-stagewise:v0.36.0-store
           args:
             - /models/Llama-3.1-70B-Instruct
             - --served-model-name=llama

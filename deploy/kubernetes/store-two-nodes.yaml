@@ -21,7 +21,7 @@ spec:
           spec:
             containers:
               - name: head
-                image: vllm-stagewise:v0.35.0-store
+                image: vllm-stagewise:v0.36.0-store
                 command: [bash, -c]
                 args:
                   - |
@@ -69,7 +69,7 @@ spec:
             spec:
               containers:
                 - name: worker
-                  image: vllm-stagewise:v0.35.0-store
+                  image: vllm-stagewise:v0.36.0-store
                   command: [bash, -c]
                   args: ['ulimit -n 65536; eval "$KUBERAY_GEN_RAY_START_CMD"']
                   resources:

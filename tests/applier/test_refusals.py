@@ -38,8 +38,12 @@ def test_no_such_series(release, site, version):
             (old, "Move to vLLM 0.10.2,")
             for old in ("0.8.5.post1", "0.9.2", "0.10.1.1")
         ),
-        ("0.11.0+cu129", "Move to vLLM 0.35.0,"),
-        ("0.36.0", "Install a supported release"),
+        ("0.11.0+cu129", "Move to vLLM 0.35.0, or back to 0.10.2, the nearest,"),
+        ("0.30.0", "Move to vLLM 0.35.0, the nearest,"),
+        ("0.35.1", "Move to vLLM 0.35.0, the nearest,"),
+        ("0.36.0", "Move to vLLM 0.35.0, the nearest,"),
+        ("1.0.0", "Move to vLLM 0.35.0, the nearest,"),
+        ("dev", "Install a supported release"),
     ],
 )
 def test_which_release_to_move_to(make_release, install, version, says):

@@ -11,7 +11,7 @@ import yaml
 from tests.testbed.cache import CHECKOUT
 
 MANIFESTS = Path(__file__).with_name("manifests")
-OURS, STOCK = "vllm-stagewise:v0.35.0", "vllm/vllm-openai:v0.35.0"
+OURS, STOCK = "vllm-stagewise:v0.36.0", "vllm/vllm-openai:v0.35.0"
 OLD = "vllm-stagewise:v0.10.2"
 HOST, PORT = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
 
@@ -343,7 +343,7 @@ def test_anchors_and_merge_keys(stagewise, tmp_path):
         textwrap.dedent("""\
             kind: Pod
             base: &base
-              image: vllm/vllm-openai:v0.35.0
+              image: vllm/vllm-openai:v0.36.0
               args: [m, --swap-space=1]
             spec:
               containers: [{<<: *base}, {<<: [*base], args: [m]}]

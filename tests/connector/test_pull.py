@@ -64,7 +64,7 @@ def test_every_worker_knows_the_layers_of_every_stage(start):
     layers = [set(engine.stage(index)[0].layers) for index in range(3)]
     for worker in engine.workers:
         stages = worker.kv_cache_config.pipeline_stages
-        assert [stage.transfer_layers for stage in stages] == layers
+        assert [stage.layers for stage in stages] == layers
 
 
 def test_a_proxy_that_understates_the_stages_gets_an_error(pair, vllm_log):

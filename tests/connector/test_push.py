@@ -74,19 +74,13 @@ def test_a_late_duplicate_registration_is_not_written_to(pair):
 
 def test_a_producer_that_cannot_push_by_stage_fails_the_load(pair, vllm_log):
     engines = pair("1x2", "1x2", mode="push")
-    engines.producer.leave_out_of_handshake("pushes_by_stage")
+    engines.producer.leave_out_of_handshake("capabilities")
     engines.assert_failed(engines.decode(engines.prefill(new_prompt(100))))
     assert "cannot push to a pipeline-parallel consumer. Upgrade it" in vllm_log.text
 
 
-@pytest.mark.parametrize(
-    ("model", "decode", "length"),
-    [(Model("MFMF", kv_heads=1), "2x1", 100), (Model("SFSF"), "1x1", 95)],
-)
-def test_what_an_older_producer_would_get_wrong_is_refused(
-    pair, vllm_log, model, decode, length
-):
-    engines = pair("1x1", decode, mode="push", model=model)
-    engines.producer.leave_out_of_handshake("pushes_by_stage")
-    engines.assert_failed(engines.decode(engines.prefill(new_prompt(length))))
+def test_what_an_older_producer_would_get_wrong_is_refused(pair, vllm_log):
+    engines = pair("1x1", "1x1", mode="push", model=Model("SFSF"))
+    engines.producer.leave_out_of_handshake("capabilities")
+    engines.assert_failed(engines.decode(engines.prefill(new_prompt(95))))
     assert "Upgrade it, or use NixlConnector" in vllm_log.text

@@ -61,7 +61,7 @@ def test_a_rank_that_refuses_does_not_leave_the_others_waiting(pair):
     engines.assert_serves(new_prompt(10))
     late = engines.consumer.workers[1].connector.connector_worker
     (agents,) = late._remote_agents.values()
-    late._push_watch.stalled_writers = lambda now: set(agents.values())
+    late._receiver.stalled_writers = lambda: set(agents.values())
     engines.assert_right(engines.decode(engines.prefill(new_prompt(100))))
     engines.assert_drained()
     assert not engines.consumer.stats["failure:timeout"]
@@ -72,7 +72,7 @@ def test_a_broken_connection_fails_all_its_pushes_at_once(pair):
     engines = pair("1x1", "1x1", mode="push")
     engines.assert_serves(new_prompt(10))
     replies = [early_decode(engines, new_prompt(100), name) for name in "ab"]
-    pushes = engines.consumer.workers[0].connector.connector_worker._push_watch.pushes
+    pushes = engines.consumer.workers[0].connector.connector_worker._receiver.pushes
     engines.run_until(lambda: sum(bool(p.writers) for p in pushes.values()) == 2)
     pushes[replies[1].id].next_ask = math.inf
     engines.consumer.break_nixl(0, "initialize_xfer")

@@ -55,6 +55,7 @@ def random_case(seed):
         kv_heads=rng.choice([1, 2, 4]),
         draft=rng.choice(["", "", "", letters[-1], letters[-1] * 2]),
         kernel_block=rng.choice([None, None, 16]),
+        dim_first=seed % 3 == 0,
     )
     (p_tp, prefill), (d_tp, decode) = (random_layout(rng, len(layers)) for _ in "pd")
     mode, hit = rng.choice(["pull", "push"]), rng.choice(["none", "partial", "full"])

@@ -7,6 +7,7 @@ import pytest
 import requests
 
 from tests.testbed import pairs, trees
+from tests.testbed.cache import VLLM_VERSION
 
 LAYOUTS = ["1x1", "2x1", "1x2", "2x2", "1x3", "1x4"]
 # `make test` starts only these engines, and pairs them every way.
@@ -49,7 +50,7 @@ def test_engine_logs_the_digest_once(engine):
     (single,) = engine("1x1")
     assert single.log.count("stagewise patch set: ") == 1
     assert f"stagewise patch set: {trees.series().digest}\n" in single.log
-    assert requests.get(f"{single.url}/version").json() == {"version": "0.35.0"}
+    assert requests.get(f"{single.url}/version").json() == {"version": VLLM_VERSION}
 
 
 def test_the_decoy_exposes_a_consumer_that_recomputes(engine):

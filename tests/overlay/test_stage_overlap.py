@@ -15,7 +15,7 @@ partitions = st.sets(st.integers(1, LAYERS - 1)).map(
 
 @pytest.fixture(scope="module")
 def overlap(load):
-    return load("distributed/kv_transfer/stage_overlap.py")
+    return load("distributed/kv_transfer/layouts/stage_overlap.py")
 
 
 @given(partitions, partitions)

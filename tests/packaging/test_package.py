@@ -55,7 +55,7 @@ def test_the_installed_command_patches_its_own_environment(repository, tmp_path,
 
     files = stagewise()["files"]
     assert stagewise("--status")["digest"] == trees.series().digest
-    assert "vllm/distributed/kv_transfer/stage_overlap.py" in files
+    assert "vllm/distributed/kv_transfer/layouts/stage_overlap.py" in files
     assert sorted(stagewise("--revert")["files"]) == sorted(files)
 
     if form == "wheel":

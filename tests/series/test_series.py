@@ -10,10 +10,12 @@ import sys
 import pytest
 
 from stagewise import workbench
+from stagewise.series import overlay_folder
 from tests.testbed import provision, trees
-from tests.testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION
+from tests.testbed.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION
 
 PATCHES = trees.series().patches
+MODULES = overlay_folder(CHECKOUT, VLLM_VERSION)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def test_git_applies_the_patch_files_too(work, tmp_path):
     for patch in PATCHES:
         file = CHECKOUT / "patches" / trees.series().version / f"{patch.name}.patch"
         subprocess.run(["git", "apply", file], cwd=tree, check=True)
-    trees.link_tree(CHECKOUT / "overlay", tree)
+    trees.link_tree(MODULES, tree)
     for change in (change for patch in PATCHES for change in patch.diffs):
         assert filecmp.cmp(tree / change.path, work / change.path, shallow=False)
 
@@ -72,12 +74,21 @@ def test_apply_and_revert(work, tmp_path, origin):
 def test_the_overlay_runs_on_the_oldest_python_of_the_release():
     files = [path for patch in PATCHES for path in patch.message.items("Overlay")]
     oldest = f"--target-version={'py39' if ON_0_10 else 'py311'}"
-    ruff = [sys.executable, "-m", "ruff", "check", "--select=FA102", oldest]
-    subprocess.run([*ruff, *files], cwd=CHECKOUT / "overlay", check=True)
+    ruff = [
+        sys.executable,
+        "-m",
+        "ruff",
+        "check",
+        "--isolated",
+        "--no-cache",
+        "--select=FA102",
+        oldest,
+    ]
+    subprocess.run([*ruff, *files], cwd=MODULES, check=True)
 
 
 def test_the_docs_list_every_patch_and_every_report():
-    page = CHECKOUT / "docs" / (f"vllm-{VLLM_VERSION}.md" if ON_0_10 else "patches.md")
+    page = CHECKOUT / "docs" / (f"vllm-{VLLM_VERSION}.md" if SEALED else "patches.md")
     section = page.read_text().split("## What is patched")[1]
     areas, reports = section.partition("\n## ")[0].strip().split("\n\n")
 

@@ -97,11 +97,25 @@ def test_a_dropped_commit_takes_its_files_along(home, work):
     assert left == ["first.patch", "series"]
 
 
-def test_overlay_files_of_another_series_stay(home, work):
-    shutil.copytree(home / "patches/0.35.0", home / "patches/0.10.2")
+def test_exporting_the_newest_series_seals_the_one_before(home, work):
+    shutil.copytree(home / "patches/0.35.0", home / "patches/0.34.0")
+    before = load_series(home, "0.34.0")
     git(work, "reset", "-q", "--hard", "HEAD^")
     workbench.export(home, work)
-    assert (home / "overlay/vllm/new/deep/helper.py").exists()
+    assert not (home / "overlay/vllm/new/deep/helper.py").exists()
+    assert load_series(home, "0.34.0") == before
+
+
+def test_a_fix_to_a_sealed_series_leaves_the_newest_alone(home, work):
+    shutil.copytree(home / "patches/0.35.0", home / "patches/0.36.0")
+    newest = load_series(home, "0.36.0")
+    write(work, {"vllm/new/deep/helper.py": "fixed = 1\n"})
+    git(work, "commit", "-qa", "--amend", "--no-edit")
+    helper = "patches/0.35.0/overlay/vllm/new/deep/helper.py"
+    assert workbench.export(home, work) == [helper]
+    fixed = load_series(home, "0.35.0").patches[-1].diffs[-1]
+    assert fixed.apply(None).content == b"fixed = 1\n"
+    assert load_series(home, "0.36.0") == newest
 
 
 def test_a_patch_with_old_line_numbers_is_stale(home, work):

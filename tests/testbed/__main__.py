@@ -4,14 +4,14 @@ import argparse
 import sys
 
 from stagewise.errors import StagewiseError
-from tests.testbed import guest_files, provision, sandbox, trees
+from tests.testbed import guest_files, overlay_types, provision, release, sandbox, trees
 from tests.testbed.cache import SetupError
 
 
 def _run(args):
     provision.router()
     tree = provision.stock_tree() if args.stock else trees.patched_tree(args.without)
-    return sandbox.run(args.command, tree)
+    return sandbox.run(args.command, tree, triton=args.triton)
 
 
 def _demo(args):
@@ -30,6 +30,7 @@ def main():
     commands = parser.add_subparsers(required=True)
     run = commands.add_parser("run", help="run a command against the patched vLLM")
     run.add_argument("--stock", action="store_true", help="against stock vLLM instead")
+    run.add_argument("--triton", action="store_true", help="with Triton's interpreter")
     run.add_argument(
         "--without",
         action="append",
@@ -48,6 +49,8 @@ def main():
             lambda _: print(provision.source()),
         ),
         ("guest", "fetch what InfiniStore's guest needs", _guest),
+        ("types", "type-check overlay/ against vLLM", lambda _: overlay_types.check()),
+        ("release", "add what a new release needs", lambda _: release.add()),
         ("lock", "compile requirements/*.in", lambda _: provision.lock()),
     ]:
         commands.add_parser(name, help=description).set_defaults(action=action)

@@ -32,7 +32,15 @@ _SMALL_SOURCES = [
     "topk_topp_sampler",
     "utils",
 ]
-_UNITS = ["cpu_attn", "small", "sgl-kernels/fla", "cpu_fused_moe", "torch_bindings"]
+# A release need not have them all.
+_UNITS = [
+    "cpu_attn",
+    "small",
+    "sgl-kernels/fla",
+    "cpu_fused_moe",
+    "torch_bindings",
+    "topk_topp_exact",
+]
 
 # File, pattern, replacement.
 _EDITS = [
@@ -88,8 +96,9 @@ def build(source, torch, folder):
         progress(f"  compiled {name}.cpp")
         return f"{unit}.o"
 
+    units = [name for name in _UNITS if (cpu / f"{name}.cpp").exists()]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_unit, _UNITS))
+        objects = list(pool.map(compile_unit, units))
     libraries = [f"-L{torch / 'lib'}", "-ltorch", "-ltorch_cpu", "-lc10"]
     run(
         "g++", "-shared", "-s", "-fopenmp", *objects, *libraries, "-o", folder / LIBRARY

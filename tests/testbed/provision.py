@@ -13,7 +13,10 @@ from tests.testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION, SetupError, cac
 from tests.testbed.system import require_build_machine, run
 
 _PLUGIN = Path(__file__).with_name("plugin_0_10" if ON_0_10 else "plugin")
-REQUIREMENTS = CHECKOUT / "requirements" / f"testbed{'-0.10.2' * ON_0_10}.txt"
+# A sealed release shares the newest one's environment for as long as it can.
+REQUIREMENTS = CHECKOUT / "requirements" / f"testbed-{VLLM_VERSION}.txt"
+if not REQUIREMENTS.exists():
+    REQUIREMENTS = REQUIREMENTS.with_name("testbed.txt")
 # NIXL is the image's. The metadata of 1.5.2 asks for a CUDA 12 twin of nixl-cu13 that
 # is not published, so it cannot be in the compiled requirements.
 PINS = CHECKOUT / "deploy" / "image" / f"{VLLM_VERSION}.json"
@@ -26,15 +29,15 @@ def uv(*args, **options):
     run(sys.executable, "-m", "uv", *args, **options)
 
 
-def source():
+def source(version=VLLM_VERSION):
     """Upstream's unpacked sdist. Shared, so never write to it."""
-    pin = CHECKOUT / "patches" / VLLM_VERSION / "upstream.sha256"
+    pin = CHECKOUT / "patches" / version / "upstream.sha256"
     if not pin.exists():
-        raise SetupError(f"there is no series for vLLM {VLLM_VERSION} in patches/.")
+        raise SetupError(f"there is no series for vLLM {version} in patches/.")
     sha256, name = pin.read_text().split()
 
     def build(folder):
-        wanted = f"vllm=={VLLM_VERSION}"
+        wanted = f"vllm=={version}"
         download = ["-m", "unearth", "--no-binary", "--download", folder, wanted]
         run(sys.executable, *download, stdout=subprocess.DEVNULL)
         if hashlib.sha256((folder / name).read_bytes()).hexdigest() != sha256:
@@ -137,29 +140,48 @@ def bench_packages():
     return cached("bench", inputs, build, "Installing Mooncake and matplotlib")
 
 
+def triton():
+    """A folder for the import path. In the environment it would change the kernels."""
+    requirements = CHECKOUT / "requirements" / "triton.txt"
+
+    def build(folder):
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", environment()]
+        uv(*install, "--target", folder, "--requirement", requirements)
+
+    return cached("triton", [requirements, sys.version], build, "Installing Triton")
+
+
 def _without(*packages):
     return [f"--no-emit-package={name}" for name in packages]
 
 
-def lock():
-    """Compile those of `requirements/*.in` that go with the release."""
+def _compile(*args, **options):
     pin = ["pip", "compile", "--quiet", "--no-header", "--no-annotate"]
-    folder = CHECKOUT / "requirements"
+    uv(*pin, *args, cwd=CHECKOUT / "requirements", **options)
+
+
+def lock_testbed():
+    """Compile the testbed's requirements for the release."""
     # With Triton installed, vLLM would choose kernels that need a GPU.
     testbed = ["--universal", "--python-version=3.11", "--no-emit-package=triton"]
     testbed += [source() / "requirements/common.txt", REQUIREMENTS.with_suffix(".in")]
     testbed += ["--exclude-newer=2025-09-20"] if ON_0_10 else _without(*_UNUSED)
-    uv(*pin, *testbed, "-o", REQUIREMENTS, cwd=folder)
+    _compile(*testbed, "-o", REQUIREMENTS)
+
+
+def lock():
+    """Compile those of `requirements/*.in` that go with the release."""
+    lock_testbed()
     if ON_0_10:
         return
     dev = ["--universal", "--python-version=3.10", "dev.in", "../pyproject.toml"]
-    uv(*pin, *dev, "-o", "dev.txt", cwd=folder)
+    _compile(*dev, "-o", "dev.txt")
     router = ["--universal", "--python-version=3.11", "router.in"]
-    uv(*pin, *router, "-o", "router.txt", cwd=folder)
+    _compile(*router, "-o", "router.txt")
     bench = ["--universal", "--python-version=3.11", "bench.in", "-c", REQUIREMENTS]
-    uv(*pin, *bench, "-o", "bench.txt", cwd=folder)
+    _compile(*bench, "-o", "bench.txt")
     store = ["--python-platform=linux", "--python-version=3.12", "store.in"]
     store += _without(*_UNUSED, "triton")
-    uv(*pin, *store, "-o", CHECKOUT / "deploy/image/store.txt", cwd=folder)
+    _compile(*store, "-o", CHECKOUT / "deploy/image/store.txt")
     server = ["--python-version=3.11", "infinistore-server.in", "--excludes=-"]
-    uv(*pin, *server, "-o", "infinistore-server.txt", cwd=folder, input=b"torch")
+    _compile(*server, "-o", "infinistore-server.txt", input=b"torch")

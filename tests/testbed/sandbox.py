@@ -33,7 +33,6 @@ _SETTINGS = {
     "VLLM_CPU_SIM_MULTI_NUMA": "0",
     # TORCH_COMPILE_DISABLE would kill the engine on a request for logprobs.
     "TORCHDYNAMO_DISABLE": "1",
-    "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
     "PYTHONUNBUFFERED": "1",
 }
 
@@ -69,10 +68,14 @@ def environment(tree):
     }
 
 
-def run(command, tree, cwd=CHECKOUT, **options):
+def run(command, tree, cwd=CHECKOUT, triton=False, **options):
     """Run `command` against `tree` and return its exit status."""
     provision.source()
     env = environment(tree)
+    if triton:
+        env["PYTHONPATH"] += f"{os.pathsep}{provision.triton()}"
+        # With the second, vLLM does not turn Triton off for want of a GPU.
+        env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     user = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
     # In a pid namespace, nothing that the command starts outlives it.
     unshare = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]

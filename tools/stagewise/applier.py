@@ -59,7 +59,7 @@ def choose_series(home: Path, tree: Tree, requested: str | None) -> Series:
             f"{tree.root} does not state its vLLM version. Pass --vllm VERSION, "
             f"with one of: {', '.join(supported_versions(home))}.",
         )
-    # Builds for other CUDA versions add a local part: 0.35.0+cu129.
+    # Builds for other CUDA versions add a local part: 0.36.0+cu129.
     return load_series(home, version.removeprefix("v").partition("+")[0])
 
 

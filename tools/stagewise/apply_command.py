@@ -15,7 +15,7 @@ EPILOG = """\
 examples:
   stagewise apply                        patch this Python's vLLM
   stagewise apply --status --json        compare "digest" between nodes
-  stagewise apply ~/vllm --vllm 0.35.0   patch a checkout between releases
+  stagewise apply ~/vllm --vllm 0.36.0   patch a checkout between releases
 
 exit status: 0 done; 1 refused, or --status found a conflict; 2 wrong usage;
 3 --status found that the tree does not hold this patch set"""

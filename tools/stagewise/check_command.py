@@ -13,7 +13,7 @@ SUMMARY = "find faults in Kubernetes manifests, or plan a prefill and decode pai
 EPILOG = """\
 examples:
   stagewise check deploy/kubernetes/*.yaml
-  helm template . | stagewise check - --vllm 0.35.0
+  helm template . | stagewise check - --vllm 0.36.0
   stagewise check --model ./Llama-3.1-70B --prefill 2x2 --decode 1x3
 
 exit status: 0 no errors; 1 an error was found, the pair is not supported, or the
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> _Result:
     if args.vllm is not None:
         if not (match := re.match(r"v?(\d+\.\d+\.\d+)", args.vllm)):
             raise StagewiseError(
-                "bad-version", f"{args.vllm!r} is not a release. Write it as 0.35.0."
+                "bad-version", f"{args.vllm!r} is not a release. Write it as 0.36.0."
             )
         args.vllm = match[1]
     if args.files and not (args.prefill or args.decode):

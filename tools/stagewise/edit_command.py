@@ -9,7 +9,7 @@ from stagewise.series import default_home
 SUMMARY = "lay a series out as git commits on vLLM's source"
 EPILOG = """\
 example:
-  stagewise edit vllm-0.35.0.tar.gz work
+  stagewise edit vllm-0.36.0.tar.gz work
   (change the commits in work/, then run `stagewise export work`)"""
 
 

@@ -9,7 +9,7 @@ from stagewise.series import default_home, load_series, supported_versions
 SUMMARY = "write patches for upstream, or the commits of `stagewise edit` to patches/"
 EPILOG = """\
 examples:
-  stagewise export --vllm 0.35.0 --out prs pp-kv-grouping    for `git am -k prs/*.patch`
+  stagewise export --vllm 0.36.0 --out prs pp-kv-grouping    for `git am -k prs/*.patch`
   stagewise export work            write the commits in work/ to patches/ and overlay/
   stagewise export work --check    exit with 1 if those files are stale
 

@@ -1,25 +1,34 @@
 """Carries a series to another release by three-way merge."""
 
+import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stagewise import workbench
 from stagewise.errors import StagewiseError
 from stagewise.git import git, git_succeeds
-from stagewise.series import Series
-from stagewise.tree import Tree
+from stagewise.names import Source, find_gone
+from stagewise.series import Patch, Series
+from stagewise.tree import Tree, is_runtime_path
 
 CLEAN, UPSTREAM, CONFLICT = "clean", "upstream", "conflict"
 
 
 @dataclass(frozen=True)
 class Carried:
-    """How one patch fares: `clean`, already `upstream`, or in `conflict` in `files`."""
+    """How one patch fares: `clean`, already `upstream`, or in `conflict` in `files`.
+
+    Attributes:
+        regions: How many places conflict. A file that is gone counts as one.
+        gone: What the patch imports or overrides that the new release lacks.
+    """
 
     name: str
     state: str
     files: list[str]
+    regions: int = 0
+    gone: list[str] = field(default_factory=list)
 
 
 def rebase(
@@ -66,10 +75,13 @@ def _survey(folder: Path, series: Series, old: str) -> list[Carried]:
     commits = git(folder, "rev-list", "--reverse", f"{old}..").decode().split()
     git(folder, "checkout", "--quiet", "--detach", workbench.BASE_TAG)
     carried = []
+    before, after = _source(folder, old), _source(folder, workbench.BASE_TAG)
     for patch, commit in zip(series.patches, commits, strict=True):
         git_succeeds(folder, "cherry-pick", "--no-commit", commit)
         unmerged = git(folder, "diff", "--name-only", "-z", "--diff-filter=U")
-        if files := unmerged.decode().split("\0")[:-1]:
+        files = unmerged.decode().split("\0")[:-1]
+        regions = sum(_count_regions(folder / file) for file in files)
+        if files:
             state = CONFLICT
             git(folder, "reset", "--quiet", "--hard")
             git_succeeds(folder, "cherry-pick", "--no-commit", "-Xtheirs", commit)
@@ -81,5 +93,34 @@ def _survey(folder: Path, series: Series, old: str) -> list[Carried]:
                 else CLEAN
             )
         git(folder, "commit", "--quiet", "--allow-empty", f"--message={patch.name}")
-        carried.append(Carried(patch.name, state, files))
+        gone = _gone(folder, patch, commit, before, after)
+        carried.append(Carried(patch.name, state, files, regions, gone))
     return carried
+
+
+def _count_regions(file: Path) -> int:
+    text = file.read_bytes() if file.exists() else b""
+    return len(re.findall(rb"(?m)^<{7} ", text)) or 1
+
+
+def _source(folder: Path, revision: str) -> Source:
+    listing = git(folder, "ls-tree", "-r", "-z", "--name-only", revision, "vllm")
+    paths = set(listing.decode().split("\0"))
+    return Source(
+        lambda path: (
+            git(folder, "show", f"{revision}:{path}") if path in paths else None
+        )
+    )
+
+
+def _gone(
+    folder: Path, patch: Patch, commit: str, before: Source, after: Source
+) -> list[str]:
+    """The names that a patch's commit starts to use, and that `after` has lost."""
+    patched, parent = _source(folder, commit), _source(folder, f"{commit}^")
+    gone: set[str] = set()
+    for change in patch.diffs:
+        if is_runtime_path(change.path) and change.path.endswith(".py"):
+            ours = patched.uses(change.path) - parent.uses(change.path)
+            gone |= find_gone(ours, before, after)
+    return sorted(gone)

@@ -15,10 +15,11 @@ EXIT_CONFLICTS = 3
 SUMMARY = "carry a series to another vLLM release"
 EPILOG = """\
 examples:
-  stagewise rebase --onto 0.34.0
+  stagewise rebase --onto 0.37.0
   stagewise rebase --onto latest --out next --json
 
-exit status: 0 no conflict; 1 it could not be tried; 2 wrong usage; 3 conflicts"""
+exit status: 0 it merges; 1 it could not be tried; 2 wrong usage; 3 a patch conflicts,
+or uses a name that is gone"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,22 +62,36 @@ def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
 
     names = {rebase.UPSTREAM: "already upstream", rebase.CONFLICT: "in conflict"}
     rows = [
-        (c.name, names.get(c.state, c.state), ", ".join(Path(f).name for f in c.files))
+        (
+            c.name,
+            names.get(c.state, c.state),
+            str(c.regions or ""),
+            ", ".join(Path(f).name for f in c.files),
+        )
         for c in carried
     ]
     conflicts = [each.name for each in carried if each.state == rebase.CONFLICT]
-    lines = [table(("Patch", f"On {onto}", "Files"), rows), ""]
+    regions = sum(each.regions for each in carried)
+    lines = [table(("Patch", f"On {onto}", "Regions", "Files"), rows), ""]
+    gone = [f"  {each.name}: {name}" for each in carried for name in each.gone]
+    if gone:
+        lines += f"Imported or overridden, but gone from {onto}:", *gone, ""
     if conflicts:
         lines.append(
-            f"{len(conflicts)} of {len(carried)} patches conflict. {folder} is stopped "
-            f"at {conflicts[0]}: resolve it, `git add` the files, and `git rebase "
-            "--continue`."
+            f"{len(conflicts)} of {len(carried)} patches conflict, in {regions} "
+            f"region(s). {folder} is stopped at {conflicts[0]}: resolve it, `git add` "
+            "the files, and `git rebase --continue`."
         )
     lines.append(
         f"`stagewise export {shlex.quote(str(folder))}` then writes patches/{onto}. A "
         "merge proves nothing: run the tests."
     )
-    document = {"path": str(folder), "series": version, "onto": onto}
+    document = {
+        "path": str(folder),
+        "series": version,
+        "onto": onto,
+        "regions": regions,
+    }
     patches = [asdict(each) for each in carried]
-    status = EXIT_CONFLICTS if conflicts else 0
+    status = EXIT_CONFLICTS if conflicts or gone else 0
     return status, document | {"patches": patches}, "\n".join(lines)

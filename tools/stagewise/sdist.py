@@ -29,7 +29,7 @@ def download(version: str, folder: Path) -> Sdist:
     except InvalidVersion:
         raise StagewiseError(
             "bad-version",
-            f"{version!r} is not a release. Write it as 0.35.0, or latest.",
+            f"{version!r} is not a release. Write it as 0.36.0, or latest.",
         ) from None
     finder = unearth.PackageFinder(
         index_urls=[url for name in _INDEX_VARIABLES if (url := os.environ.get(name))],

@@ -1,6 +1,7 @@
 """Reads a series: `patches/<version>/` and the overlay files that it brings."""
 
 import hashlib
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -112,12 +113,38 @@ def next_release(version: str, releases: Iterable[str]) -> str | None:
     return next((r for r in releases if own and release_numbers(r) >= own), None)
 
 
+def nearest_release(version: str, releases: Iterable[str]) -> str | None:
+    """The release with the closest numbers. Of two as close, the later."""
+
+    def distance(release: str) -> tuple[list[int], bool]:
+        pairs = itertools.zip_longest(own, release_numbers(release), fillvalue=0)
+        return [abs(a - b) for a, b in pairs], release_numbers(release) < own
+
+    own = release_numbers(version)
+    return min(releases, key=distance, default=None) if own else None
+
+
+def overlay_folder(home: Path, version: str) -> Path:
+    """Where a series' new modules are. A sealed series carries its own."""
+    own = home / "patches" / version / "overlay"
+    return own if own.is_dir() else home / "overlay"
+
+
+def _where_to_move(version: str, supported: list[str]) -> str:
+    nearest = nearest_release(version, supported)
+    target = next_release(version, supported) or nearest
+    if target is None:
+        return "Install a supported release"
+    if target == nearest:
+        return f"Move to vLLM {target}, the nearest"
+    return f"Move to vLLM {target}, or back to {nearest}, the nearest"
+
+
 def load_series(home: Path, version: str) -> Series:
     """Read the series for a vLLM release."""
     supported = supported_versions(home)
     if version not in supported:
-        later = next_release(version, supported)
-        cure = f"Move to vLLM {later}" if later else "Install a supported release"
+        cure = _where_to_move(version, supported)
         raise StagewiseError(
             "unsupported-version",
             f"there are no patches for vLLM {version}; supported: "
@@ -125,6 +152,7 @@ def load_series(home: Path, version: str) -> Series:
             "pass --vllm VERSION to try that series on this tree.",
         )
     index = home / "patches" / version / "series"
+    modules = overlay_folder(home, version)
     patches: dict[str, Patch] = {}
     for line in _read(index).decode(errors="replace").splitlines():
         if not (entry := line.partition("#")[0].strip()):
@@ -134,13 +162,13 @@ def load_series(home: Path, version: str) -> Series:
             raise _damaged(index, f"{entry!r} is not the name of a patch file")
         if name in patches:
             raise _damaged(index, f"it lists {entry} twice")
-        patches[name] = _load_patch(home, index.with_name(f"{name}.patch"))
+        patches[name] = _load_patch(modules, index.with_name(f"{name}.patch"))
     if not patches:
         raise _damaged(index, "it lists no patch")
     return Series(version, tuple(patches.values()))
 
 
-def _load_patch(home: Path, file: Path) -> Patch:
+def _load_patch(modules: Path, file: Path) -> Patch:
     header, *rest = re.split(rb"(?m)^(?=diff --git )", _read(file), maxsplit=1)
     text = header.decode(errors="replace").strip()
     if not text.startswith("Subject:"):
@@ -157,7 +185,7 @@ def _load_patch(home: Path, file: Path) -> Patch:
         if not is_safe_path(path):
             raise _damaged(file, f"the path {path!r} is not inside the vLLM tree")
     for path in overlay:
-        diffs.append(diff.FileDiff.between(path, None, _read(home / "overlay" / path)))
+        diffs.append(diff.FileDiff.between(path, None, _read(modules / path)))
     if not diffs:
         raise _damaged(file, "it changes nothing")
     return Patch(file.stem, message, tuple(diffs))

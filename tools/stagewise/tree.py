@@ -103,7 +103,7 @@ class Tree:
 
     @cached_property
     def version(self) -> str | None:
-        """The tree's vLLM version, such as `0.35.0+cu129`, if it states one."""
+        """The tree's vLLM version, such as `0.36.0+cu129`, if it states one."""
         sources = [
             (self.package / "_version.py", r"^__version__\s*=.*?['\"]([^'\"]+)"),
             *((info / "METADATA", r"^Version:\s*(\S+)") for info in self._dist_infos),

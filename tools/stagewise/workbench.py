@@ -16,6 +16,8 @@ from stagewise.series import (
     Message,
     Series,
     load_series,
+    overlay_folder,
+    release_numbers,
     supported_versions,
 )
 from stagewise.tree import Tree, is_runtime_path
@@ -63,7 +65,11 @@ def lay_out(home: Path, source: Path, folder: Path, version: str | None) -> Seri
 
 
 def export(home: Path, folder: Path, *, check: bool = False) -> list[str]:
-    """Write the repository's commits to `home`. Returns the paths that differed."""
+    """Write the repository's commits to `home`. Returns the paths that differed.
+
+    Only the newest series writes to `overlay/`, and it first seals any other that
+    reads from there.
+    """
     if not (folder / ".git").exists():
         raise _unexportable(f"{folder} is not a git repository", "Use `stagewise edit`")
     version = git(folder, "config", "--default=", "stagewise.series").decode().strip()
@@ -74,27 +80,36 @@ def export(home: Path, folder: Path, *, check: bool = False) -> list[str]:
     if any((folder / ".git").glob("rebase-*")):
         raise _unexportable(f"{folder} is in a rebase", "Finish it first")
 
-    wanted = _render(folder, version)
+    others = [other for other in supported_versions(home) if other != version]
+    is_newest = max([version, *others], key=release_numbers) == version
+    modules = "overlay" if is_newest else f"patches/{version}/overlay"
+    wanted = _render(folder, version, modules)
     if pin := git(folder, "config", "--default=", "stagewise.sdist").strip():
         wanted[f"patches/{version}/upstream.sha256"] = pin + b"\n"
-    others_overlay = {
-        f"overlay/{path}"
-        for other in supported_versions(home)
-        if other != version
-        for patch in load_series(home, other).patches
-        for path in patch.message.items("Overlay")
-    }
-    for file in [*home.glob(f"patches/{version}/*.patch"), *home.glob("overlay/**/*")]:
-        path = file.relative_to(home).as_posix()
-        if file.is_file() and file.suffix != ".pyc" and path not in others_overlay:
-            wanted.setdefault(path, None)
+    for other in others if is_newest else ():
+        wanted |= _seal(home, other)
+    patterns = f"patches/{version}/*.patch", f"patches/{version}/overlay/**/*"
+    for pattern in (*patterns, f"{modules}/**/*"):
+        for file in home.glob(pattern):
+            if file.is_file() and file.suffix != ".pyc":
+                wanted.setdefault(file.relative_to(home).as_posix(), None)
     stale = sorted(path for path in wanted if wanted[path] != _existing(home / path))
     for path in [] if check else stale:
         _write(home / path, wanted[path])
     return stale
 
 
-def _render(folder: Path, version: str) -> dict[str, bytes | None]:
+def _seal(home: Path, version: str) -> dict[str, bytes | None]:
+    """The copies that a series needs before `overlay/` goes to a newer one."""
+    source = overlay_folder(home, version)
+    return {
+        f"patches/{version}/overlay/{path}": _existing(source / path)
+        for patch in load_series(home, version).patches
+        for path in patch.message.items("Overlay")
+    }
+
+
+def _render(folder: Path, version: str, modules: str) -> dict[str, bytes | None]:
     """The series' files by path, as the commits above the base tag give them."""
     files: dict[str, bytes | None] = {}
     names: list[str] = []
@@ -113,7 +128,7 @@ def _render(folder: Path, version: str) -> dict[str, bytes | None]:
             )
         changed = _changed(folder, commit)
         for path in changed:
-            if f"overlay/{path}" in files:
+            if f"{modules}/{path}" in files:
                 raise _unexportable(
                     f"{about} changes {path}, which an earlier commit adds",
                     "Move that change into the earlier commit",
@@ -129,7 +144,7 @@ def _render(folder: Path, version: str) -> dict[str, bytes | None]:
                 "Reword it or move it",
             )
         for path in overlay:
-            files[f"overlay/{path}"] = git(folder, "show", f"{commit}:{path}")
+            files[f"{modules}/{path}"] = git(folder, "show", f"{commit}:{path}")
         hunks = _hunks(folder, commit, [p for p in changed if p not in overlay])
         try:
             diff.parse(hunks)

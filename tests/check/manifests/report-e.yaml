@@ -7,7 +7,7 @@ spec:
     spec:
       containers:
         - name: vllm # shared-memory
-          image: vllm/vllm-openai:v0.35.0 # no-connector
+          image: vllm/vllm-openai:v0.36.0 # no-connector
           command:
             - python3
             - -m

@@ -8,11 +8,12 @@ from unittest.mock import patch
 import pytest
 
 from tests.testbed import store
+from tests.testbed.sim.engine import sleep_mode
 from tests.testbed.sim.model import Model
 from tests.testbed.sim.pair import new_prompt
 from tests.testbed.sim.store import CHUNK
 from tests.testbed.sim.worker import Worker
-from vllm.v1.kv_offload.cpu import gpu_worker
+from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 
 
 @pytest.mark.parametrize(
@@ -75,10 +76,23 @@ def test_the_engine_itself_never_imports_aibrix(start):
 def test_a_device_that_cannot_copy(start):
     start("1x1")
     with (
-        patch.object(gpu_worker, "torch", gpu_worker.torch.real),
+        patch.dict(DeviceRuntimeFactory._registry, clear=True),
         pytest.raises(RuntimeError, match="cannot copy KV from this cpu device"),
     ):
         start("1x1")
+
+
+def test_a_process_checkpoint_is_refused(start):
+    with (
+        sleep_mode(),
+        pytest.raises(ValueError, match="Remove --checkpoint-prepare-on-startup"),
+    ):
+        start("1x2", enable_sleep_mode=True, checkpoint_prepare_on_startup=True)
+
+
+def test_a_key_of_aibrixs_own_connector_is_ignored(start):
+    engine, prompt = start("1x1", extra={"split_threshold": 8}), new_prompt(CHUNK + 1)
+    assert [engine.serve(prompt) for _ in range(2)] == [0, CHUNK]
 
 
 def test_a_namespace_stays_text(start, folder):

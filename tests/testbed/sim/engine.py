@@ -51,6 +51,13 @@ def _as_gpu():
         yield
 
 
+def sleep_mode():
+    """A context in which the CPU platform accepts `enable_sleep_mode`."""
+    return patch.object(
+        type(current_platform), "is_sleep_mode_available", lambda _: True
+    )
+
+
 @dataclass
 class Reply:
     """What has come back for a request so far."""
@@ -83,6 +90,7 @@ class SimEngine:
         regroup=None,
         host_buffer=False,
         policy="fail",
+        checksum=False,
         extra=None,
         async_scheduling=False,
         prepare=None,
@@ -103,6 +111,7 @@ class SimEngine:
             regroup: Whether to choose groups by stage, or None for vLLM's default.
             host_buffer: Whether to pretend to be a GPU that NIXL cannot address.
             policy: What to do when a load fails.
+            checksum: Whether to set `enable_kv_checksum`.
             extra: More of the connector's settings.
             async_scheduling: The default on a GPU; the CPU platform turns it off.
             prepare: Called with each worker, where a real one loads the model.
@@ -121,6 +130,7 @@ class SimEngine:
                 engine_id=engine_id,
                 kv_buffer_device="cpu",
                 kv_load_failure_policy=policy,
+                enable_kv_checksum=checksum,
                 # A lease this long never ends, so only a reader can free blocks.
                 kv_connector_extra_config={"num_threads": 0, "kv_lease_duration": 3600}
                 | (extra or {}),
@@ -284,6 +294,26 @@ class SimEngine:
             yield
         finally:
             gate.set()
+
+    def sleep(self):
+        """The connector's part in a sleep, which loses the KV cache."""
+        run_until(lambda: not self.is_busy(), self)
+        assert self.scheduler.reset_prefix_cache()
+        self.executor.collective_rpc("discard_kv_caches")
+
+    def wake_up(self):
+        self.executor.collective_rpc(lambda w: w.connector.restore_kv_caches())
+        self.core._set_kv_connector_handshake_metadata()
+
+    def checkpoint(self):
+        """The connector's part in a checkpoint and its restore, in vLLM's order."""
+        self.sleep()
+        self.scheduler.connector.checkpoint_prepare()
+        self.executor.collective_rpc(lambda w: w.connector.checkpoint_prepare())
+        self.config.kv_transfer_config.engine_id = uuid.uuid4().hex
+        self.executor.collective_rpc(lambda w: w.connector.checkpoint_restore())
+        self.scheduler.connector.checkpoint_restore()
+        self.wake_up()
 
     def end_leases(self):
         for worker in self.workers:

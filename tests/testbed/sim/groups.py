@@ -37,7 +37,10 @@ class Pipeline:
 
 def installed():
     """A context in which vLLM finds these groups."""
-    return patch.multiple(parallel_state, _TP=_Group("tp"), _PP=_Group("pp"))
+    alone = SimpleNamespace(rank_in_group=0, world_size=1)
+    return patch.multiple(
+        parallel_state, _TP=_Group("tp"), _PP=_Group("pp"), _PCP=alone, _DCP=alone
+    )
 
 
 @contextlib.contextmanager

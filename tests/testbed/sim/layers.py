@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.core import single_type_kv_cache_manager as managers
@@ -100,17 +101,20 @@ class StateLayer(AttentionLayerBase):
 
     _CONV_ROWS, _HEADS = 3, 8
 
-    def __init__(self, index, gdn, tp_rank, tp_size, attention):
-        self.index, self.attention = index, attention
+    def __init__(self, index, gdn, tp_rank, tp_size, attention, dim_first):
+        self.index, self.attention, self.dim_first = index, attention, dim_first
         kinds = MambaAttentionBackendEnum
         self.kind = kinds.GDN_ATTN if gdn else kinds.MAMBA2
         channels = (8, 8, 16) if gdn else (16, 8, 8)
-        conv = (sum(channels) // tp_size, self._CONV_ROWS)
-        self.shapes = (conv, (self._HEADS // tp_size, 2, 2))
+        self.parts = {name: n // tp_size for name, n in zip("abc", channels)}
         sizes = [*(n * self._CONV_ROWS for n in channels), self._HEADS * 2 * 2]
-        parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        whole = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        *convs, recurrent = (np.split(part, tp_size)[tp_rank] for part in whole)
+        conv = np.concatenate(convs).reshape(-1, self._CONV_ROWS)
+        conv = conv if dim_first else conv.T
+        self.shapes = (conv.shape, (self._HEADS // tp_size, 2, 2))
         # For each of this rank's numbers, its place in the unsharded state.
-        self.places = np.concatenate([np.split(p, tp_size)[tp_rank] for p in parts])
+        self.places = np.concatenate([conv.ravel(), recurrent])
 
     def get_attn_backend(self):
         return self.kind.get_class()
@@ -126,6 +130,9 @@ class StateLayer(AttentionLayerBase):
             else vllm_config.model_config.max_model_len,
             page_size_padded=page.page_size_bytes,
             mamba_type=self.kind,
+        )
+        spec = mamba_utils.create_conv_temporal_state_spec(
+            spec, self.parts, self.dim_first
         )
         return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
 

@@ -47,6 +47,7 @@ class Model:
     Attributes:
         draft: The pattern of a draft model, which the last stage holds.
         kernel_block: The only block size that the attention kernel takes, if any.
+        dim_first: Whether a convolution state has the layout DS. A GPU's default is SD.
     """
 
     pattern: str
@@ -55,6 +56,7 @@ class Model:
     kernel_block: int | None = None
     window: int = WINDOW
     head_size: int = 4
+    dim_first: bool = False
 
     @property
     def uses_mla(self):
@@ -77,7 +79,8 @@ class Model:
         layers = {}
         for i in [*span, *drafts]:
             if letters[i] in "MG":
-                layer = StateLayer(i, letters[i] == "G", tp_rank, tp_size, attention(i))
+                gdn, page = letters[i] == "G", attention(i)
+                layer = StateLayer(i, gdn, tp_rank, tp_size, page, self.dim_first)
             else:
                 layer = attention(i)
             layer.is_draft_layer = i in drafts

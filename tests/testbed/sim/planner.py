@@ -91,12 +91,11 @@ class Planner:
     def capacity(self, groups):
         """By vLLM's own sums. Zero if the engine would not start."""
         try:
-            plans = planning.get_kv_cache_configs(
+            plan, _ = planning.plan_kv_cache(
                 self.config, self.stages, self.memory, groups
             )
         except ValueError:
             return Capacity(0, 0)
-        plan = kv_cache_utils.generate_scheduler_kv_cache_config(plans)
         decoding = _changed(self.config, scheduler_config={"max_num_batched_tokens": 0})
         return Capacity(
             *(

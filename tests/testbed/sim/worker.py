@@ -9,7 +9,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.utils import get_pp_indices
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerBase
@@ -59,7 +59,7 @@ class Worker:
         self.kv_cache_config = config = kv_cache_configs[self.index]
         kernel_blocks = [
             group.block_size
-            if isinstance(group.distinct_specs[0], MambaSpec)
+            if issubclass(group.manager_cls, MambaManager)
             else self.model.kernel_block or group.block_size
             for group in config.kv_cache_groups
         ]
@@ -81,7 +81,7 @@ class Worker:
                 copy_kv_blocks=_copy_blocks,
             ):
                 self._hooks = runner_hooks.ActiveKVConnector(
-                    self.vllm_config, self.caches
+                    self.vllm_config, self.kv_cache_config, self.caches, None
                 )
 
     def update_max_model_len(self, length):
@@ -93,6 +93,11 @@ class Worker:
     def get_kv_connector_handshake_metadata(self):
         metadata = self.connector.get_handshake_metadata()
         return None if metadata is None else {(self.stage, self.rank): metadata}
+
+    def discard_kv_caches(self):
+        self.connector.unregister_kv_caches()
+        for cache in self.caches.values():
+            cache.zero_()
 
     def prepare_blocks(self, step):
         """Zero and copy the blocks that the scheduler names, as a model runner does."""
@@ -126,6 +131,8 @@ class Worker:
         """The connector's outputs for this step and any that were put off."""
         steps = [] if self.lagging else self._backlog
         outputs = [self._hooks.no_forward(step) for step in steps]
+        # Where there are checksums, they have been computed by now.
+        self._hooks.add_kv_checksums(None)
         steps.clear()
         return outputs
 

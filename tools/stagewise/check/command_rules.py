@@ -106,7 +106,7 @@ def check_image(engine: Engine) -> Iterator[Finding]:
     container, release = engine.container, engine.container.release
     store = engine.connector("AIBrix")
     if store and not store[1].get("kv_connector_module_path"):
-        cure = "Use the `store` target of the stagewise image for 0.35.0, on every pod."
+        cure = "Use the `store` target of the stagewise image for 0.36.0, on every pod."
         ours = "stagewise" in split_image(container.image.text)[0]
         if release.is_stock or (ours and release.is_old):
             cause = f"{container.image.text} has no {store[1]['kv_connector']}."

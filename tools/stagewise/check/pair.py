@@ -9,8 +9,9 @@ from typing import Any
 
 from stagewise.check.model import ATTENTION, NOTHING, Model
 from stagewise.errors import StagewiseError
+from stagewise.series import overlay_folder
 
-_KV_TRANSFER = "overlay/vllm/distributed/kv_transfer"
+_KV_TRANSFER = "vllm/distributed/kv_transfer"
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def plan_pair(
     """
 
     def engine(module: str, function: str) -> Any:
-        return runpy.run_path(str(home / _KV_TRANSFER / f"{module}.py"))[function]
+        folder = overlay_folder(home, "0.10.2") if is_old else home / "overlay"
+        return runpy.run_path(str(folder / _KV_TRANSFER / f"{module}.py"))[function]
 
     for tp in (prefill.tp, decode.tp):
         if model.heads % tp or max(tp, model.kv_heads) % min(tp, model.kv_heads):
@@ -96,13 +98,14 @@ def plan_pair(
         rule = engine("kv_connector/v1/nixl_peer_check", "check_decode_tp")
         rule(decode.tp, prefill.tp, model.kv_heads)
     else:
-        engine("layout_rules", "check_tp_sizes")(decode.tp, prefill.tp)
+        engine("layouts/layout_rules", "check_tp_sizes")(decode.tp, prefill.tp)
 
     sources, targets = (
         [{i for i in stage if model.layers[i] != NOTHING} for stage in stages]
         for stages in (side.stages(len(model.layers)) for side in (prefill, decode))
     )
-    overlapping = engine("stage_overlap", "overlapping_stages")
+    module = "stage_overlap" if is_old else "layouts/stage_overlap"
+    overlapping = engine(module, "overlapping_stages")
     # Ranks beyond the number of KV heads each read a copy.
     layer_bytes = max(model.kv_heads, decode.tp) * model.head_values * item_bytes
     reads = []

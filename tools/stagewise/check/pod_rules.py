@@ -9,7 +9,7 @@ from stagewise.check.engines import Engine
 from stagewise.check.findings import Finding, finding
 from stagewise.check.workloads import Workload
 
-# What vLLM 0.35.0's multiprocessing executor asks of /dev/shm at once.
+# What the multiprocessing executor asks of /dev/shm at once, from vLLM 0.35.0 on.
 SHM_MIB = 160
 # A guess at start-up: a fixed part, and reading bfloat16 weights at 400 MB/s.
 START_SECONDS, SECONDS_PER_BILLION = 60, 5
@@ -40,7 +40,7 @@ def check_shared_memory(engine: Engine) -> Iterator[Finding]:
         at,
         release.is_exact and not release.is_old and not engine.uses_ray,
         "shared-memory",
-        f"/dev/shm has {size}, too little for {engine.workers} workers: vLLM 0.35.0 "
+        f"/dev/shm has {size}, too little for {engine.workers} workers: vLLM "
         f"wants {SHM_MIB} MiB, and NCCL more.",
         "Mount an emptyDir with medium: Memory and a few GiB at /dev/shm.",
     )

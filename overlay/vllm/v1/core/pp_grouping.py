@@ -54,7 +54,8 @@ def regroup_for_pipeline(
     if sum(default_counts) != len(groups):
         return None
 
-    page_bytes = planning._get_layer_block_stride(groups[0].distinct_specs[0])
+    specs = [layer.spec for layer in layers.values()]
+    page_bytes = planning._get_layer_block_stride(specs[0])
     pages = [max(memory, 0) // page_bytes for memory in available_memory]
     at_peak = _with_fitted_length(vllm_config, layer_configs, available_memory, groups)
     decoding = copy.copy(at_peak)
@@ -69,7 +70,7 @@ def regroup_for_pipeline(
         for bucket, ids in zip(buckets, default)
     ]
     # Full CUDA graphs of a Mamba model need a block for each sequence.
-    has_state = any(isinstance(group.distinct_specs[0], MambaSpec) for group in groups)
+    has_state = any(isinstance(spec, MambaSpec) for spec in specs)
     min_blocks = vllm_config.scheduler_config.max_num_seqs if has_state else 0
     counts = choose_group_counts(kinds, pages, default_counts, min_blocks)
     if counts == default_counts:
@@ -98,16 +99,22 @@ def _is_enabled(vllm_config: VllmConfig) -> bool:
     if vllm_config.parallel_config.pipeline_parallel_size == 1:
         return False
     setting = envs.VLLM_PP_KV_CACHE_GROUPING
+    transfer = vllm_config.kv_transfer_config
     if setting == "auto":
         # A connector's peers and stored keys may rely on the default groups.
-        transfer = vllm_config.kv_transfer_config
         return transfer is None or not transfer.is_kv_transfer_instance
-    return bool(setting == "1")
+    if setting == "1" and transfer is not None and transfer.enable_kv_checksum:
+        raise ValueError(
+            "enable_kv_checksum compares KV cache groups, so it could verify nothing "
+            "between engines that choose their own. Set VLLM_PP_KV_CACHE_GROUPING=0, "
+            "or turn enable_kv_checksum off."
+        )
+    return setting == "1"
 
 
 def _are_interchangeable(vllm_config: VllmConfig, groups: list[KVCacheGroup]) -> bool:
     """Whether the groups only partition equal pages, and memory sets the pool size."""
-    specs = [spec for group in groups for spec in group.distinct_specs]
+    specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
     builder = planning.get_kv_cache_config_builder(vllm_config)
     layout = vllm_config.cache_config.get_resolved_kv_cache_layout()
     return (
@@ -136,7 +143,7 @@ def _with_fitted_length(
     lengths = []
     for worker, memory in zip(layer_configs, available_memory):
         if worker:
-            own = planning._project_kv_cache_groups_to_worker(groups, worker)
+            own = [group.for_layers(worker) for group in groups]
             memory -= planning._pool_bytes_per_block(vllm_config, own)  # The null block
             lengths.append(
                 planning._estimate_max_model_len_from_groups(

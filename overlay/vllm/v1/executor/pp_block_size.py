@@ -6,7 +6,8 @@ Each worker sizes its blocks from the attention backends of its own layers. A st
 may have none, or others than the rest, such as a draft model's.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from vllm.platforms import current_platform
 from vllm.v1.executor.abstract import Executor
@@ -29,12 +30,12 @@ def agree_on_block_size(executor: Executor) -> None:
     """Raise every worker's block size to the largest that any stage needs."""
     floor = None
     for _ in range(_MAX_ROUNDS):
-        reports: list[Any] = executor.collective_rpc(_realign, args=(floor,))
+        reports = executor.collective_rpc(partial(_realign, floor=floor))
         needs = [sizes for sizes in reports if sizes is not None]
         block_sizes = {sizes.block_size for sizes in needs}
         if len(block_sizes) <= 1:
             if needs and len(needs) < len(reports):
-                executor.collective_rpc(_adopt, args=(needs[0],))
+                executor.collective_rpc(partial(_adopt, sizes=needs[0]))
             return
         floor = max(block_sizes)
     raise ValueError(

@@ -1,100 +1,87 @@
-"""Streams, events and the batched copy, for vLLM's own device-to-host handler.
+"""A CPU runtime for vLLM's own device-to-host handler, whose copies behave as CUDA's.
 
-As on a GPU, a copy has not happened when the call returns. It happens when the event
-after it is waited for, or polled for the second time.
+As on a GPU, a copy has not happened when the call returns. It happens when its stream
+is waited for, or polled for the second time.
 """
 
-import contextlib
 import ctypes
 import functools
-from collections import deque
-from types import SimpleNamespace
 
-import torch
+import numpy as np
 
-from vllm.v1.kv_offload.cpu import gpu_worker
+from vllm.platforms import PlatformEnum
+from vllm.v1.kv_offload.cpu.engines.base import CopyBatch, CopyEngine, CopyStream
+from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
+from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 
-_current = []
+
+class _Work:
+    """One batch of copies, and the work that must happen before it."""
+
+    def __init__(self, before, batch=None, count=0):
+        self.before, self.batch, self.count = before, batch, count
+
+    def run(self):
+        chain, work = [], self
+        while work is not None:
+            chain.append(work)
+            work.before, work = None, work.before
+        for work in reversed(chain):
+            batch, work.batch = work.batch, None
+            if batch is not None:
+                columns = batch.dst_ptrs, batch.src_ptrs, batch.sizes
+                for each in zip(*(c[: work.count].tolist() for c in columns)):
+                    ctypes.memmove(*each)
 
 
-class Stream:
-    """Its work is copies, and marks to wait for: a stream and a count of its steps."""
-
+class Stream(CopyStream):
     def __init__(self):
-        self.work, self.done = deque(), 0
+        self._work, self._polled = _Work(None), True
 
-    def wait_stream(self, other):
+    def wait_for_compute(self):
         """The model's own stream is the CPU, which has finished."""
 
-    def wait_event(self, event):
-        self.work.append(event.mark)
+    def wait_for(self, previous):
+        self._work = _Work(previous._work)
 
+    def submit(self, batch, num_ops):
+        self._work, self._polled = _Work(self._work, batch, num_ops), False
 
-def _reach(mark):
-    marks = [mark]
-    while marks:
-        stream, steps = marks[-1]
-        if stream.done >= steps:
-            marks.pop()
-            continue
-        step = stream.work.popleft()
-        stream.done += 1
-        if callable(step):
-            step()
-        else:
-            marks.append(step)
-
-
-class Event:
-    def __init__(self, enable_timing):
-        self.record(Stream())
-
-    def record(self, stream):
-        self.mark, self._polled = (stream, stream.done + len(stream.work)), False
-
-    def query(self):
+    def done(self):
         ready, self._polled = self._polled, True
         if ready:
             self.synchronize()
         return ready
 
     def synchronize(self):
-        _reach(self.mark)
-        self._polled = True
+        self._work.run()
 
-    def elapsed_time(self, end):
-        return 1.0
+    # The CPU cannot be told to wait later, so it waits now.
+    make_compute_wait = abort = synchronize
 
-
-@contextlib.contextmanager
-def _on(stream):
-    _current.append(stream)
-    try:
-        yield
-    finally:
-        _current.pop()
+    def elapsed_seconds(self):
+        return 0.001
 
 
-def _swap_blocks_batch(sources, destinations, sizes, is_src_access_order_any):
-    def copy():
-        for each in zip(destinations.tolist(), sources.tolist(), sizes.tolist()):
-            ctypes.memmove(*each)
+class Engine(CopyEngine):
+    def __init__(self, device_to_cpu):
+        self.device_to_cpu = device_to_cpu
 
-    _current[-1].work.append(copy)
+    def new_stream(self):
+        return Stream()
+
+    def new_batch(self, num_ops):
+        types = np.uint64, np.uint64, np.int64
+        return CopyBatch(*(np.empty(num_ops, dtype) for dtype in types))
 
 
-class _Overlay(SimpleNamespace):
-    def __getattr__(self, name):
-        return getattr(self.real, name)
+class Runtime(DeviceRuntime):
+    capabilities = RuntimeCapabilities(cpu_offload=True, shared_region=True)
+
+    def create_copy_engine(self, *, device_to_cpu, **_):
+        return Engine(device_to_cpu)
 
 
 @functools.cache
 def install():
-    gpu_worker.torch = _Overlay(real=torch, Event=Event)
-    gpu_worker.ops = SimpleNamespace(swap_blocks_batch=_swap_blocks_batch)
-    gpu_worker.current_platform = _Overlay(
-        real=gpu_worker.current_platform,
-        Stream=Stream,
-        current_stream=Stream,
-        stream=_on,
-    )
+    DeviceRuntimeFactory.register(PlatformEnum.CPU, __name__, Runtime.__name__)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vllm.v1.kv_offload.base import LoadStoreSpec
 
-from ..base import KVConnectorHandshakeMetadata
+from ..base import KVConnectorHandshakeMetadata, KVConnectorWorkerMetadata
 from ..offloading.common import OffloadingWorkerMetadata
 from .metrics import Series
 
@@ -80,9 +80,12 @@ class WorkerReport(OffloadingWorkerMetadata):
         }
         return cls(**values, failures=failures, counts=counts)
 
-    def aggregate(self, other: "WorkerReport") -> "WorkerReport":
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> "WorkerReport":
+        base = super().aggregate(other)
+        assert isinstance(other, WorkerReport)
+        assert isinstance(base, OffloadingWorkerMetadata)
         return self.extend(
-            super().aggregate(other),
+            base,
             self.failures | other.failures,
             self.counts + other.counts,
         )

@@ -16,8 +16,13 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from ..base import KVConnectorRole
+from ..base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorRole,
+    KVConnectorWorkerMetadata,
+)
 from ..offloading.common import OffloadingWorkerMetadata
+from ..offloading.worker import OffloadingConnectorWorker
 from ..offloading_connector import OffloadingConnector
 from .common import WorkerFacts, WorkerReport
 from .identity import RequestSalts, engine_facts
@@ -26,12 +31,14 @@ from .manager import AIBrixManager
 from .pages import describe_pages
 from .spec import AIBrixOffloadingSpec, spec_config
 from .store_client.objects import digest
+from .worker import AIBrixWorker
 
 logger = init_logger(__name__)
 
 
 def _with_extra_config(vllm_config: VllmConfig, extra: dict[str, Any]) -> VllmConfig:
     vllm_config = copy.copy(vllm_config)
+    assert vllm_config.kv_transfer_config is not None
     vllm_config.kv_transfer_config = copy.copy(vllm_config.kv_transfer_config)
     vllm_config.kv_transfer_config.kv_connector_extra_config = extra
     return vllm_config
@@ -50,21 +57,32 @@ class AIBrixOffloadingConnector(OffloadingConnector):
         super().__init__(_with_extra_config(vllm_config, extra), role, kv_cache_config)
         self._facts: WorkerFacts | None = None
         if role == KVConnectorRole.SCHEDULER:
-            self._manager: AIBrixManager = self.scheduler.manager
+            assert isinstance(self.scheduler.manager, AIBrixManager)
+            self._manager = self.scheduler.manager
             self._salts = RequestSalts(vllm_config)
             self._engine_facts = engine_facts(vllm_config)
-        elif (settings := self.connector_worker.spec.settings).backend:
+        elif (settings := self._spec.settings).backend:
             # If a package is missing, say so before the model warms up.
             get_launcher(settings)
 
+    @property
+    def _worker_half(self) -> OffloadingConnectorWorker:
+        assert self.connector_worker is not None
+        return self.connector_worker
+
+    @property
+    def _spec(self) -> AIBrixOffloadingSpec:
+        assert isinstance(self._worker_half.spec, AIBrixOffloadingSpec)
+        return self._worker_half.spec
+
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        spec = self.connector_worker.spec
+        spec, half = self._spec, self._worker_half
         pages = describe_pages(
             self._vllm_config, self._kv_cache_config, kv_caches, spec.blocks_per_chunk
         )
-        if self.connector_worker.worker:
-            self.connector_worker.worker.shutdown()
-        self.connector_worker._init_worker(pages)
+        if half.worker:
+            half.worker.shutdown()
+        half._init_worker(pages)
         self._facts = WorkerFacts(spec.geometry, pages.formats)
 
     def get_handshake_metadata(self) -> WorkerFacts | None:
@@ -72,19 +90,21 @@ class AIBrixOffloadingConnector(OffloadingConnector):
 
     def build_connector_worker_meta(self) -> WorkerReport | None:
         base = super().build_connector_worker_meta()
-        failures, counts = self.connector_worker.worker.take_report()
+        assert isinstance(self._worker_half.worker, AIBrixWorker)
+        failures, counts = self._worker_half.worker.take_report()
         if not (base or failures or counts):
             return None
         return WorkerReport.extend(base or OffloadingWorkerMetadata(), failures, counts)
 
     def set_xfer_handshake_metadata_pp_aware(
-        self, metadata: Mapping[tuple[int, int], WorkerFacts]
+        self, metadata: Mapping[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
         """Names each kind of layer by what it holds on all stages together."""
         geometry, groups = self._manager.geometry, self._kv_cache_config.kv_cache_groups
         kinds: dict[int, Hashable] = {}
         layers: defaultdict[Hashable, set[tuple[str, str]]] = defaultdict(set)
         for (stage, rank), facts in metadata.items():
+            assert isinstance(facts, WorkerFacts)
             if facts.geometry != geometry:
                 raise ValueError(
                     f"Rank {rank} of stage {stage} has {facts.geometry}, but the "
@@ -123,11 +143,14 @@ class AIBrixOffloadingConnector(OffloadingConnector):
             )
         return count, is_async
 
-    def recomputes_failed_load(self, request: Request) -> bool:
+    def recomputes_failed_load(
+        self, request: Request, worker_meta: KVConnectorWorkerMetadata | None = None
+    ) -> bool:
         return True
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         if report := connector_output.kv_connector_worker_meta:
+            assert isinstance(report, WorkerReport)
             self._manager.note_report(report)
         super().update_connector_output(connector_output)
 

@@ -13,10 +13,11 @@ import torch
 
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import PIN_MEMORY
-from vllm.v1.kv_offload.base import DevicePointers
+from vllm.v1.kv_offload.base import DevicePointers, TransferResult
 from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec
-from vllm.v1.kv_offload.cpu.gpu_worker import SingleDirectionOffloadingHandler
-from vllm.v1.kv_offload.cpu.host_register import host_register, host_unregister
+from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
+from vllm.v1.kv_offload.cpu.rows import TensorRows
+from vllm.v1.kv_offload.cpu.worker import SingleDirectionOffloadingHandler
 
 from .pages import Pages
 
@@ -39,12 +40,19 @@ class HostMemory:
     """Shared with the store's client, by a file that does not need /dev/shm."""
 
     def __init__(self, pages: Pages, num_slots: int, blocks_per_chunk: int) -> None:
-        self._pages = pages
+        self._pages, self._runtime = pages, get_device_runtime()
+        if not self._runtime.capabilities.cpu_offload:
+            raise RuntimeError(
+                "The AIBrix connector cannot copy KV from this "
+                f"{current_platform.device_type} device. It needs CUDA, ROCm or XPU."
+            )
         size = num_slots * pages.slot_bytes
         self.fd = os.memfd_create("vllm_aibrix_slots")
         os.ftruncate(self.fd, size)
         self._memory = torch.frombuffer(mmap.mmap(self.fd, size), dtype=torch.int8)
-        self._pinned = PIN_MEMORY and host_register(self._memory.data_ptr(), size)
+        self._pinned = PIN_MEMORY and self._runtime.register_host(
+            self._memory.data_ptr(), size
+        )
         slots = self._memory.view(num_slots, pages.slot_bytes)
         rows = [
             slots[:, offset : offset + tensor.page_size_bytes * blocks_per_chunk]
@@ -52,31 +60,20 @@ class HostMemory:
         ]
         self._handlers = {
             to_host: SingleDirectionOffloadingHandler(
-                list(rows),
+                list(map(TensorRows.of, rows)),
                 blocks_per_chunk,
                 pages.group_data_refs,
-                gpu_to_cpu=to_host,
-                host_memory_is_pinned=self._pinned,
+                device_to_cpu=to_host,
+                engine=self._runtime.create_copy_engine(
+                    device_to_cpu=to_host,
+                    host_memory_is_pinned=self._pinned,
+                    page_sizes=[tensor.page_size_bytes for tensor in pages.tensors],
+                ),
             )
             for to_host in (True, False)
         }
         self._ids = itertools.count()
-        self._check_copying()
-
-    def _check_copying(self) -> None:
-        group, refs = next(g for g in enumerate(self._pages.group_data_refs) if g[1])
-        null = [[self._pages.tensors[r.tensor_idx].tensor.data_ptr()] for r in refs]
-        try:
-            span = Span(group, np.array(null, dtype=np.uint64), 0)
-            self.wait({self.copy([span], [0], to_host=True)})
-            works = all(self.finished().values())
-        except (RuntimeError, AttributeError, TypeError):
-            works = False
-        if not works:
-            raise RuntimeError(
-                "The AIBrix connector cannot copy KV from this "
-                f"{current_platform.device_type} device. It needs CUDA, ROCm or XPU."
-            )
+        self._refused: list[TransferResult] = []
 
     def empty_blocks(self, span: Span) -> int:
         """The blocks up to the last null one, which stands for KV that has gone."""
@@ -103,16 +100,21 @@ class HostMemory:
             block_indices=for_group(spans[0].skip),
         )
         copy_id = next(self._ids)
-        self._handlers[to_host].transfer_async(copy_id, device, CPULoadStoreSpec(slots))
+        spec = CPULoadStoreSpec(slots)
+        if not self._handlers[to_host].transfer_async(copy_id, device, spec):
+            self._refused.append(TransferResult(copy_id, success=False))
         return copy_id
 
-    def finished(self) -> dict[int, bool]:
-        """Whether each copy that has ended since the last call succeeded."""
-        return {
-            result.job_id: result.success
-            for handler in self._handlers.values()
-            for result in handler.get_finished()
-        }
+    def finished(self) -> dict[int, TransferResult]:
+        """The copies that have ended since the last call, by their ids."""
+        results, self._refused = self._refused, []
+        for handler in self._handlers.values():
+            results += handler.get_finished()
+        return {result.job_id: result for result in results}
+
+    def make_compute_wait(self, copy_ids: set[int]) -> None:
+        for handler in self._handlers.values():
+            handler.make_compute_wait(copy_ids)
 
     def wait(self, copy_ids: set[int]) -> None:
         for handler in self._handlers.values():
@@ -122,5 +124,5 @@ class HostMemory:
         for handler in self._handlers.values():
             handler.shutdown()
         if self._pinned:
-            host_unregister(self._memory.data_ptr())
+            self._runtime.unregister_host(self._memory.data_ptr())
         os.close(self.fd)

@@ -82,7 +82,7 @@ def engine_facts(vllm_config: VllmConfig) -> dict[str, Any]:
         draft = None
     return {
         "model": _model_facts(vllm_config.model_config),
-        "draft": draft and [speculative.method, _model_facts(draft)],
+        "draft": speculative and draft and [speculative.method, _model_facts(draft)],
         # An engine whose weights can be replaced shares nothing.
         "private": vllm_config.weight_transfer_config and os.urandom(16).hex(),
         "dummy_weights": vllm_config.load_config.load_format == "dummy",

@@ -2,17 +2,17 @@
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """The scheduler's view of which chunks the store has: their markers."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 from cachetools import LRUCache, TTLCache
 
 from vllm.v1.kv_offload.async_lookup import AsyncLookupManager
-from vllm.v1.kv_offload.base import ReqContext
+from vllm.v1.kv_offload.base import OffloadKey, ReqContext
 
 from . import metrics
 from .link import StoreLink
@@ -22,13 +22,6 @@ from .store_client.settings import Settings
 # For this long, a chunk that was seen is taken to be there still.
 _TRUST_SECONDS = 30
 _MAX_REMEMBERED = 1 << 16
-
-
-@dataclass
-class LookupDeadline:
-    """When a request stops waiting to hear what the cache has."""
-
-    at: float
 
 
 class StoreIndex(AsyncLookupManager):
@@ -41,6 +34,7 @@ class StoreIndex(AsyncLookupManager):
         self._writer = ThreadPoolExecutor(1, "vllm_aibrix_markers")
         self._writes: deque[tuple[list[bytes], Future[list[bool]]]] = deque()
         self._counts: Counter[metrics.Series] = Counter()
+        self._deadlines: dict[str, float] = {}
         super().__init__("aibrix")
 
     def _call(self, op: Any, roots: Sequence[bytes]) -> list[bool]:
@@ -51,9 +45,10 @@ class StoreIndex(AsyncLookupManager):
             done += reply.done or [False] * len(batch)
         return done
 
-    def batch_lookup(self, keys: list[bytes], req_context: ReqContext) -> list[bool]:
-        deadline = req_context.get_state(LookupDeadline)
-        if deadline and monotonic() > deadline.at:
+    def batch_lookup(
+        self, keys: list[OffloadKey], req_context: ReqContext
+    ) -> list[bool]:
+        if monotonic() > self._deadlines.get(req_context.req_id, math.inf):
             return [False] * len(keys)
         return self._call("find", keys)
 
@@ -61,10 +56,18 @@ class StoreIndex(AsyncLookupManager):
         """None until the store has answered."""
         if root in self._seen:
             return True
-        found: bool | None = self.lookup(root, req_context)
+        found: bool | None = self.lookup(OffloadKey(root), req_context)
         if found:
             self._seen[root] = True
         return found
+
+    def expire_lookups(self, req_id: str, deadline: float) -> None:
+        """After this time, what a request has yet to hear of counts as missing."""
+        self._deadlines[req_id] = deadline
+
+    def cleanup(self, req_id: str) -> None:
+        self._deadlines.pop(req_id, None)
+        super().cleanup(req_id)
 
     def has_seen(self, root: bytes) -> bool:
         return root in self._seen
@@ -77,14 +80,14 @@ class StoreIndex(AsyncLookupManager):
         for root in roots:
             self._seen[root] = True
             self._damaged.pop(root, None)
-        self.mark_present(roots)
+        self.mark_present(list(map(OffloadKey, roots)))
         self._writes.append((roots, self._writer.submit(self._call, "mark", roots)))
 
     def doubt(self, roots: list[bytes]) -> None:
         """Asks again before it next relies on these chunks."""
         for root in roots:
             self._seen.pop(root, None)
-        self.mark_miss(roots)
+        self.mark_miss(list(map(OffloadKey, roots)))
 
     def withdraw(self, roots: list[bytes]) -> None:
         """Hides chunks from all engines until they have been saved again."""

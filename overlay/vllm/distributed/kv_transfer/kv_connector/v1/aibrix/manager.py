@@ -5,13 +5,14 @@
 import itertools
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from time import monotonic
 
 from cachetools import TTLCache
 
 from vllm.v1.kv_offload.base import (
+    CompletedTransfer,
     LookupResult,
     OffloadingManager,
     OffloadKey,
@@ -19,6 +20,8 @@ from vllm.v1.kv_offload.base import (
     ReqContext,
     RequestOffloadingContext,
     ScheduleEndContext,
+    StepEndContext,
+    StepResult,
     StoreTrigger,
     get_offload_block_hash,
     get_offload_group_idx,
@@ -28,7 +31,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from ..offloading.metrics import OffloadingConnectorStats
 from . import metrics
 from .common import Chunk, Chunks, Geometry, WorkerReport
-from .index import LookupDeadline, StoreIndex
+from .index import StoreIndex
 from .slots import Slots
 from .store_client.messages import COPY, CORRUPT, MISSING
 from .store_client.objects import chunk_root
@@ -46,7 +49,15 @@ class _RequestState:
     salt: bytes | None
     num_misses: int = 0
     positions: dict[Entry, int] = field(default_factory=dict)
-    load: list[tuple[OffloadKey, Entry, Chunk]] = field(default_factory=list)
+    # When it stops waiting to hear what the cache has.
+    deadline: float | None = None
+
+
+def _position(key: OffloadKey, req_context: ReqContext) -> int:
+    """The token at which a chunk ends."""
+    position = req_context.get_offload_key_position(key)
+    assert position is not None
+    return position
 
 
 class AIBrixManager(OffloadingManager):
@@ -69,6 +80,9 @@ class AIBrixManager(OffloadingManager):
         self._epoch = b""
         self._requests: dict[str, _RequestState] = {}
         self._storing: dict[Entry, Chunk] = {}
+        # By request. A transfer may end after its request has.
+        self._loads: dict[str, list[tuple[OffloadKey, Entry, Chunk]]] = {}
+        self._stores: dict[tuple[str, OffloadKey], Entry] = {}
         self._saved_groups: TTLCache[bytes, set[int]] = TTLCache(
             1 << 16, _PARTIAL_SECONDS
         )
@@ -99,8 +113,7 @@ class AIBrixManager(OffloadingManager):
                 self._failures[ticket] = cause
 
     def _state(self, req_context: ReqContext) -> _RequestState:
-        state: _RequestState = req_context.get_state(_RequestState)
-        return state
+        return self._requests.get(req_context.req_id) or _RequestState(None)
 
     def _entry(self, key: OffloadKey, req_context: ReqContext) -> Entry:
         state, group = self._state(req_context), get_offload_group_idx(key)
@@ -110,13 +123,13 @@ class AIBrixManager(OffloadingManager):
             chunk_root(self._scopes[group], salt, get_offload_block_hash(key)),
             group,
         )
-        state.positions[entry] = req_context.get_offload_key_position(key)
+        state.positions[entry] = _position(key, req_context)
         return entry
 
     def _is_cacheable(self, key: OffloadKey, req_context: ReqContext) -> bool:
         limit = self._settings.max_tokens
         return self._state(req_context).salt is not None and (
-            limit is None or req_context.get_offload_key_position(key) <= limit
+            limit is None or _position(key, req_context) <= limit
         )
 
     def _begin(self, entry: Entry, slot: int | None, remote: bool) -> Chunk:
@@ -131,8 +144,6 @@ class AIBrixManager(OffloadingManager):
             self._slots.release(chunk.slot)
 
     def on_new_request(self, req_context: ReqContext) -> RequestOffloadingContext:
-        state = self._requests.setdefault(req_context.req_id, _RequestState(None))
-        req_context.set_state(state)
         return RequestOffloadingContext()
 
     def lookup(self, key: OffloadKey, req_context: ReqContext) -> LookupResult:
@@ -146,17 +157,21 @@ class AIBrixManager(OffloadingManager):
             return LookupResult.HIT
         if found is not None and entry not in self._storing:
             return LookupResult.MISS
-        if (deadline := req_context.get_state(LookupDeadline)) is None:
-            req_context.set_state(
-                deadline := LookupDeadline(monotonic() + self._seconds)
-            )
-        if monotonic() > deadline.at:
+        if (state := self._state(req_context)).deadline is None:
+            state.deadline = monotonic() + self._seconds
+            if self._index:
+                self._index.expire_lookups(req_context.req_id, state.deadline)
+        if monotonic() > state.deadline:
             return LookupResult.MISS
         return LookupResult.RETRY if found is None else LookupResult.HIT_PENDING
 
-    def get_load_source(
-        self, key: OffloadKey, req_context: ReqContext
-    ) -> CacheHitSource:
+    def commit_hits(
+        self, keys: Collection[OffloadKey], req_context: ReqContext
+    ) -> Mapping[OffloadKey, CacheHitSource] | None:
+        """Pins nothing: a chunk that has gone by the time of its load is recomputed."""
+        return {key: self._source(key, req_context) for key in keys} or None
+
+    def _source(self, key: OffloadKey, req_context: ReqContext) -> CacheHitSource:
         if self._entry(key, req_context) in self._slots:
             return CacheHitSource.HOST
         if self._settings.backend == "SHFS":
@@ -177,14 +192,11 @@ class AIBrixManager(OffloadingManager):
             )
             for entry, slot in zip(entries, held)
         ]
-        self._state(req_context).load = list(zip(keys, entries, chunks))
+        self._loads[req_context.req_id] = list(zip(keys, entries, chunks))
         return Chunks(chunks)
 
-    def complete_load(
-        self, keys: Collection[OffloadKey], req_context: ReqContext
-    ) -> None:
-        state = self._state(req_context)
-        load, state.load = state.load, []
+    def _complete_load(self, req_id: str) -> None:
+        load = self._loads.pop(req_id)
         causes = {self._failures.get(chunk.ticket) for *_, chunk in load} - {None}
         if not causes:
             hashes = {get_offload_block_hash(key) for key, *_ in load}
@@ -219,10 +231,11 @@ class AIBrixManager(OffloadingManager):
         req_context: ReqContext,
         *,
         trigger: StoreTrigger,
+        drain: bool = False,
     ) -> PrepareStoreOutput:
         chunks: dict[OffloadKey, Chunk] = {}
         # By position, so that if slots run out, the chunks that got one are whole.
-        ordered = sorted(keys, key=req_context.get_offload_key_position)
+        ordered = sorted(keys, key=lambda key: _position(key, req_context))
         retry: list[OffloadKey] = []
         for index, key in enumerate(ordered):
             if not self._is_cacheable(key, req_context):
@@ -238,25 +251,22 @@ class AIBrixManager(OffloadingManager):
             chunks[key] = self._storing[entry] = chunk = self._begin(
                 entry, slot, remote
             )
+            self._stores[req_context.req_id, key] = entry
             chunk.overwrite = bool(self._index and self._index.is_damaged(chunk.root))
         accepted = [key for key in keys if key in chunks]
         return PrepareStoreOutput(
             accepted, Chunks([chunks[key] for key in accepted]), [], retry
         )
 
-    def complete_store(
-        self,
-        keys: Collection[OffloadKey],
-        req_context: ReqContext,
-        *,
-        trigger: StoreTrigger,
-        success: bool = True,
-    ) -> None:
-        whole = []
-        for key in reversed(list(keys)):
-            entry = root, group = self._entry(key, req_context)
+    def _complete_store(self, transfer: CompletedTransfer) -> None:
+        whole, req_id = [], transfer.req_context.req_id
+        for key in reversed(list(transfer.keys)):
+            entry = root, group = self._stores.pop((req_id, key))
             chunk = self._storing.pop(entry)
-            cause = self._failures.get(chunk.ticket) if success else COPY
+            cause = self._failures.get(chunk.ticket) if transfer.success else COPY
+            if transfer.fatal:
+                # Its slot may still be written to, so it is never used again.
+                chunk.slot = None
             if self._settings.l1_bytes and cause != COPY and chunk.slot is not None:
                 self._slots.cache(entry, chunk.slot)
             if chunk.remote and not cause:
@@ -279,17 +289,29 @@ class AIBrixManager(OffloadingManager):
         if self._index:
             self._index.cleanup(req_context.req_id)
 
-    def on_schedule_end(self, context: ScheduleEndContext) -> None:
+    def on_schedule_end(self, context: ScheduleEndContext) -> bool:
         if self._index:
             self._index.end_step()
+        return self._is_writing
 
-    def has_pending_work(self) -> bool:
+    def on_step_end(self, context: StepEndContext) -> StepResult:
+        for transfer in context.transfers:
+            if transfer.trigger is None:
+                self._complete_load(transfer.req_context.req_id)
+            else:
+                self._complete_store(transfer)
+        return StepResult(pending=self._is_writing, stats=self.get_stats())
+
+    @property
+    def _is_writing(self) -> bool:
         return bool(self._index and self._index.is_writing)
 
     def reset_cache(self) -> None:
         """Other engines use the store too, so this one moves to keys of its own."""
         self._epoch = os.urandom(16)
         self._storing.clear()
+        self._loads.clear()
+        self._stores.clear()
         self._abandoned += self._in_flight.values()
         self._in_flight.clear()
 

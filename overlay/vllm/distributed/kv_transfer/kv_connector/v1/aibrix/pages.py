@@ -13,6 +13,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
     KVCacheConfig,
     KVCacheSpec,
     MambaSpec,
@@ -77,10 +78,17 @@ def _contiguous_runs(cache: torch.Tensor, num_blocks: int) -> list[torch.Tensor]
 
 def _encoding(vllm_config: VllmConfig, name: str, spec: KVCacheSpec) -> list[Any]:
     if isinstance(spec, MambaSpec):
-        return [spec.mamba_type.name, spec.shapes, spec.dtypes, spec.state_alignment]
+        return [
+            spec.mamba_type.name,
+            spec.shapes,
+            spec.dtypes,
+            spec.component_alignment,
+        ]
     # Some kernels arrange the bytes of a head in their own way.
     layer = vllm_config.compilation_config.static_forward_context.get(name)
     backend = layer and layer.get_attn_backend().get_name()
+    if not isinstance(spec, AttentionSpec):
+        return [backend, spec]
     return [backend, spec.dtype, spec.kv_quant_mode.name, spec.head_size]
 
 

@@ -10,8 +10,13 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.kv_offload.base import OffloadingMetricMetadata, OffloadingSpec
+from vllm.v1.kv_offload.base import (
+    CanonicalKVCaches,
+    OffloadingMetricMetadata,
+    OffloadingSpec,
+)
 from vllm.v1.kv_offload.config import OffloadingConfig
 
 from . import metrics
@@ -41,17 +46,26 @@ def spec_config(
     vllm_config: VllmConfig, kv_cache_config: KVCacheConfig
 ) -> dict[str, Any]:
     """The user's extra config, plus what the spec needs to know about the engine."""
+    assert vllm_config.kv_transfer_config is not None
     extra = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
     if vllm_config.model_config.is_encoder_decoder:
         raise ValueError(
             "The AIBrix connector does not support encoder-decoder models."
+        )
+    if vllm_config.model_config.checkpoint_prepare_on_startup:
+        raise ValueError(
+            "The AIBrix connector cannot be part of a process checkpoint, as the "
+            "store's client is a process of its own. Remove "
+            "--checkpoint-prepare-on-startup, or the connector."
         )
     if extra.get("sync_load_budget_bytes"):
         raise ValueError(
             "The AIBrix connector cannot load within a step, as a load may fail. "
             "Remove sync_load_budget_bytes from kv_connector_extra_config."
         )
-    if kv_cache_config.has_mamba_layers:
+    # All stages must come to one answer, whichever layers they hold.
+    groups = kv_cache_config.global_kv_cache_groups
+    if any(issubclass(group.manager_cls, MambaManager) for group in groups):
         if not vllm_config.cache_config.enable_prefix_caching:
             raise ValueError(
                 "The AIBrix connector needs --enable-prefix-caching to store the "
@@ -61,16 +75,20 @@ def spec_config(
         extra.pop("block_size", None)
         extra["blocks_per_chunk"] = 1
     elif not extra.keys() & {"block_size", "blocks_per_chunk"}:
-        sizes = [group.block_size for group in kv_cache_config.kv_cache_groups]
+        sizes = [group.block_size for group in groups]
         tokens = read_settings(os.environ).chunk_tokens
         extra["blocks_per_chunk"] = cdiv(tokens, max(sizes, default=1))
-    stages = kv_cache_config.pipeline_stages
-    extra["bytes_per_block"] = max(stage.bytes_per_block for stage in stages)
+    extra["bytes_per_block"] = kv_cache_config.max_stage_bytes_per_block
     return extra | {"spec_name": AIBrixOffloadingSpec.__name__}
 
 
 class AIBrixOffloadingSpec(OffloadingSpec):
     """For the AIBrix connector only, which configures it with `spec_config`."""
+
+    @classmethod
+    def get_extra_config_keys(cls, extra_config: Mapping[str, Any]) -> frozenset[str]:
+        """Deployments written for AIBrix's own connector carry keys of their own."""
+        return frozenset(extra_config)
 
     @classmethod
     def build_metric_definitions(
@@ -118,7 +136,8 @@ class AIBrixOffloadingSpec(OffloadingSpec):
         )
         return AIBrixManager(self.settings, self.geometry, self.chunk_tokens)
 
-    def get_worker(self, kv_caches: Pages) -> AIBrixWorker:
+    def get_worker(self, kv_caches: CanonicalKVCaches) -> AIBrixWorker:
+        assert isinstance(kv_caches, Pages)
         return AIBrixWorker(
             self.settings,
             self.geometry,

@@ -15,7 +15,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from vllm.v1.kv_offload.base import DevicePointers, OffloadingWorker, TransferResult
+from vllm.v1.kv_offload.base import (
+    DevicePointers,
+    LoadStoreSpec,
+    OffloadingWorker,
+    TransferResult,
+)
 from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 
 from . import metrics
@@ -47,6 +52,8 @@ class _Job:
     calling: deque[_Piece] = field(default_factory=deque)
     copying: dict[int, list[_Piece]] = field(default_factory=dict)
     failed: bool = False
+    # A copy that was given up on may still touch its slot.
+    fatal: bool = False
 
     @property
     def is_done(self) -> bool:
@@ -127,8 +134,9 @@ class AIBrixWorker(OffloadingWorker):
         assert next(chunks, None) is None
 
     def _add(
-        self, job_id: int, is_load: bool, device: DevicePointers, spec: Chunks
+        self, job_id: int, is_load: bool, device: DevicePointers, spec: LoadStoreSpec
     ) -> _Job:
+        assert isinstance(spec, Chunks)
         pieces = deque(self._pieces(device, spec))
         seconds = min(self._seconds * (len(pieces) + 1), self._max_seconds)
         job = _Job(is_load, time.monotonic() + seconds, pieces, int(device.sizes.sum()))
@@ -136,7 +144,7 @@ class AIBrixWorker(OffloadingWorker):
         return job
 
     def submit_store(
-        self, job_id: int, device_ptrs: DevicePointers, dst_spec: Chunks
+        self, job_id: int, device_ptrs: DevicePointers, dst_spec: LoadStoreSpec
     ) -> bool:
         job = self._add(job_id, False, device_ptrs, dst_spec)
         for piece in job.waiting:
@@ -150,7 +158,7 @@ class AIBrixWorker(OffloadingWorker):
     def submit_load(
         self,
         job_id: int,
-        src_spec: Chunks,
+        src_spec: LoadStoreSpec,
         device_ptrs: DevicePointers,
         expedited: bool = False,
     ) -> bool:
@@ -183,8 +191,9 @@ class AIBrixWorker(OffloadingWorker):
         for job in self._jobs.values():
             (self._advance_load if job.is_load else self._advance_store)(job)
 
-    def _end_copy(self, job: _Job, pieces: list[_Piece], success: bool) -> None:
-        if not success:
+    def _end_copy(self, job: _Job, pieces: list[_Piece], copy: TransferResult) -> None:
+        job.fatal |= copy.fatal
+        if not copy.success:
             self._counts[metrics.ERRORS, COPY] += 1
             self._fail(job, pieces[0], COPY)
         for piece in pieces:
@@ -242,18 +251,32 @@ class AIBrixWorker(OffloadingWorker):
         for job_id in [job_id for job_id, job in self._jobs.items() if job.is_done]:
             job = self._jobs.pop(job_id)
             results.append(
-                TransferResult(job_id, not job.failed, job.num_bytes, now - job.began)
+                TransferResult(
+                    job_id,
+                    not job.failed,
+                    job.num_bytes,
+                    now - job.began,
+                    fatal=job.fatal,
+                )
             )
         return results
 
+    def _last_copies(self, job_ids: set[int]) -> set[int]:
+        """Waits until the jobs will start no more copies. Returns those in flight."""
+        jobs = list(filter(None, map(self._jobs.get, job_ids)))
+        while any(job.is_load and not job.is_done for job in jobs):
+            time.sleep(0.001)
+            self._advance()
+        return {copy_id for job in jobs for copy_id in job.copying}
+
     def wait(self, job_ids: set[int]) -> None:
         """Waits until the jobs are done with the device, not with the store."""
-        for job in filter(None, map(self._jobs.get, job_ids)):
-            while job.is_load and not job.is_done:
-                time.sleep(0.001)
-                self._advance()
-            if self._host:
-                self._host.wait(set(job.copying))
+        if self._host:
+            self._host.wait(self._last_copies(job_ids))
+
+    def make_compute_wait(self, job_ids: set[int]) -> None:
+        if self._host:
+            self._host.make_compute_wait(self._last_copies(job_ids))
 
     def take_report(self) -> tuple[dict[int, str], Counter[metrics.Series]]:
         """Why chunks failed, by ticket, and what to add to the metrics."""

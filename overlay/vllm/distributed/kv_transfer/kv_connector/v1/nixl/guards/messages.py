@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: Apache-2.0
+# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
+"""What a push consumer's worker sends to a producer's."""
+
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
+    PUSH_REG_NOTIF_PREFIX,
+)
+
+
+class _Required(TypedDict):
+    request_id: str
+    transfer_id: str
+    decode_engine_id: str
+    decode_host: str
+    decode_port: int
+    decode_tp_size: int
+    local_block_ids: list[Any]
+
+
+class Registration(_Required, total=False):
+    """Asks for a prefill to be written to some blocks. With `cancel`, takes that back.
+
+    Attributes:
+        remote_engine_id: With the other `remote_` fields, the producer.
+        decode_pp_size: With `decode_pp_rank` and `decode_tp_rank`, which worker asks.
+            A consumer that does not say has one stage, and speaks for all its ranks.
+        prefill_request_id: The producer's id for the prefill, if it has replied.
+        num_tokens: How many tokens the consumer expects.
+        paired_by_request_id: Whether `transfer_id` is made up, not the router's.
+        needs_window_backoff: Whether the prefill has to stop a token short.
+        registration_timeout: Given by a consumer that repeats its registration for
+            as long as it waits.
+        cancel: Why the consumer wants no KV. It has all in its cache, or the request
+            ended before it could register, or it has given up since.
+
+    """
+
+    remote_engine_id: str
+    remote_host: str
+    remote_port: int
+    remote_tp_size: int
+    remote_pp_size: int
+    decode_pp_size: int
+    decode_pp_rank: int
+    decode_tp_rank: int
+    prefill_request_id: str
+    num_tokens: int
+    paired_by_request_id: bool
+    needs_window_backoff: bool
+    registration_timeout: float
+    cancel: Literal["cached", "aborted", "failed"]
+
+
+# A producer starts no write on an older registration, if its consumer repeats it.
+REGISTRATION_LEASE_S = 5.0
+
+
+def encode(registration: Registration) -> bytes:
+    payload: bytes = msgspec.msgpack.encode(registration)
+    return PUSH_REG_NOTIF_PREFIX + payload
+
+
+def decode(notif: bytes) -> Registration:
+    """Raises `ValueError` if a field is missing or of the wrong type."""
+    payload = notif.removeprefix(PUSH_REG_NOTIF_PREFIX)
+    registration: Registration = msgspec.msgpack.decode(payload, type=Registration)
+    return registration
+
+
+def push_key(registration: Registration) -> str:
+    """Names a decode request on a status board. Its id alone may repeat elsewhere."""
+    engine_id, request_id = registration["decode_engine_id"], registration["request_id"]
+    return f"push {engine_id} {request_id} {registration['transfer_id']}"

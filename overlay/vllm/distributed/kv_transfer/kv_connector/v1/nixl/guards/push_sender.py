@@ -1,0 +1,352 @@
+# SPDX-License-Identifier: Apache-2.0
+# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
+"""A push producer's side: which prefill goes to which decode request, and when.
+
+Each prefill is written to one decode request. Its state is posted on the worker's
+status board, from which the consumer learns that it may go on waiting, or that nothing
+more will be written.
+"""
+
+import enum
+import math
+import threading
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.messages import (
+    REGISTRATION_LEASE_S,
+    Registration,
+    push_key,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.request_ids import (
+    prompt_index,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board import (
+    FAILED,
+    SENT,
+    WAITING,
+    StatusBoard,
+)
+
+# Interval (s) at which the registrations without a prefill are reviewed.
+REVIEW_INTERVAL_S = 0.1
+# How long (s) to keep a registration whose consumer would not hear of its end.
+_UNWATCHED_TTL_S = 480.0
+# Duplicate registrations trail the first by a few steps, so this is ample.
+_MAX_CLOSED = 65536
+
+
+class PushState(enum.Enum):
+    """A push goes through these in order. It may skip any, and ends from any."""
+
+    COMPUTING = enum.auto()
+    UNCLAIMED = enum.auto()
+    WRITING = enum.auto()
+    # No further write starts. The blocks wait for a cancellation, or for their lease.
+    STOPPED = enum.auto()
+    # The same, but the blocks are freed when the writes in flight have ended.
+    CANCELLED = enum.auto()
+
+
+class Write(NamedTuple):
+    """A registration for the worker to act on, with its prefill."""
+
+    request_id: str
+    blocks: Any
+    registration: Registration
+
+
+@dataclass
+class _Claim:
+    """One decode request's registrations, by the PP and TP rank that sent them."""
+
+    key: str
+    first: Registration
+    expected_at: float
+    by_rank: dict[tuple[int, int | None], tuple[Registration, float]] = field(
+        default_factory=dict
+    )
+
+    def add(self, registration: Registration, now: float) -> None:
+        rank = registration.get("decode_pp_rank", 0), registration.get("decode_tp_rank")
+        self.by_rank[rank] = registration, now
+
+    def names(self, request_id: str, transfer_id: str) -> bool:
+        """Whether it asks for this prefill."""
+        if exact := self.first.get("prefill_request_id"):
+            return exact == request_id
+        return self.first["transfer_id"] == transfer_id and (
+            prompt_index(self.first["request_id"]) == prompt_index(request_id)
+        )
+
+    def is_waiting(self, stage: int, rank: int, now: float) -> bool:
+        """Whether a worker has registered, lately enough to be waiting still."""
+        heard = self.by_rank.get((stage, rank)) or self.by_rank.get((stage, None))
+        if heard is None:
+            return False
+        repeats = "registration_timeout" in self.first
+        return not repeats or now - heard[1] <= REGISTRATION_LEASE_S
+
+
+@dataclass
+class _Push:
+    transfer_id: str
+    state: PushState = PushState.COMPUTING
+    num_tokens: int | None = None
+    blocks: Any = ()
+    claim: _Claim | None = None
+    # The decode stages still to write. None until the handshake has shown them.
+    unwritten: set[int] | None = None
+
+
+class PushSender:
+    """A worker's pushes, by the id of their prefill. Thread-safe.
+
+    A decode stage is written once, when all its TP ranks that we write to have
+    registered. Writing sooner would reach a rank that does not know the request yet,
+    or that has failed it. Waiting for all stages would let one hold up the others.
+    """
+
+    def __init__(self, clock: Callable[[], float], board: StatusBoard) -> None:
+        self._clock, self._board = clock, board
+        self._lock = threading.RLock()
+        self._pushes: dict[str, _Push] = {}
+        # The parts of `_pushes` that are looked at in every step or poll.
+        self._unclaimed: dict[str, None] = {}
+        self._stopped: set[str] = set()
+        # By `push_key`: the decode requests that wait for a prefill, the prefill of
+        # those that have one, and those that will never be written to again.
+        self._waiting: dict[str, _Claim] = {}
+        self._claimed: dict[str, str] = {}
+        self._closed: dict[str, None] = {}
+        self._num_steps = 0
+        self._next_review = 0.0
+
+    @property
+    def unclaimed(self) -> list[str]:
+        """The finished prefills that wait for a registration."""
+        with self._lock:
+            return list(self._unclaimed)
+
+    @property
+    def waiting(self) -> list[Registration]:
+        """The first registration of each decode request that waits for a prefill."""
+        with self._lock:
+            return [claim.first for claim in self._waiting.values()]
+
+    def on_step(
+        self, prefills: Mapping[str, tuple[str, int | None]], dropped: Iterable[str]
+    ) -> None:
+        """Take a step's news.
+
+        Args:
+            prefills: The `transfer_id` of each prefill that has arrived or finished,
+                and for the latter how many tokens it computed.
+            dropped: The requests that have ended with nothing to send.
+
+        """
+        with self._lock:
+            self._num_steps += 1
+            for request_id, (transfer_id, num_tokens) in prefills.items():
+                push = self._pushes.setdefault(request_id, _Push(transfer_id))
+                push.num_tokens = num_tokens
+            for request_id in dropped:
+                self.close(request_id)
+
+    def add_prefill(
+        self, request_id: str, blocks: Any, transfer_id: str
+    ) -> list[Write]:
+        """Take a finished prefill, and return the registrations that it answers."""
+        with self._lock:
+            push = self._pushes.setdefault(request_id, _Push(transfer_id))
+            push.blocks = blocks
+            claims = [
+                c for c in self._waiting.values() if c.names(request_id, transfer_id)
+            ]
+            if not claims:
+                self._set_state(request_id, PushState.UNCLAIMED)
+                return []
+            # An earlier claim on the same id is one that the router gave up on.
+            live = [claim for claim in claims if "cancel" not in claim.first]
+            return self._open(request_id, self._waiting.pop((live or claims)[-1].key))
+
+    def add_registration(self, registration: Registration) -> list[Write]:
+        """Take a registration, a repeat or a cancellation."""
+        key, now = push_key(registration), self._clock()
+        cancel = registration.get("cancel")
+        with self._lock:
+            if key in self._closed:
+                # It names blocks that the consumer may have reused.
+                self._board.post(key, FAILED)
+                return []
+            if (request_id := self._claimed.get(key)) is not None:
+                return self._follow(request_id, registration, now)
+            claim = self._waiting.pop(key, None)
+            if claim is None or cancel:
+                claim = _Claim(key, registration, now)
+            claim.add(registration, now)
+            is_exact = "prefill_request_id" in registration
+            # After a failure, the prefill of the same transfer_id may be a retry's.
+            if is_exact or cancel != "failed":
+                for request_id in self._unclaimed:
+                    if claim.names(request_id, self._pushes[request_id].transfer_id):
+                        return self._open(request_id, claim)
+            if cancel:
+                self._refuse(key, FAILED)
+            # So may one that finishes later.
+            if is_exact or cancel in (None, "cached"):
+                self._waiting[key] = claim
+            return []
+
+    def may_write(self, request_id: str) -> bool:
+        """False once the push has been stopped or cancelled."""
+        with self._lock:
+            return request_id not in self._stopped
+
+    def is_due(
+        self, request_id: str, stage: int, targets: Mapping[int, Collection[int]]
+    ) -> bool:
+        """Whether to write to a stage now, given the TP ranks to write to in each."""
+        with self._lock:
+            push = self._pushes.get(request_id)
+            if push is None or push.claim is None:
+                return False
+            if push.unwritten is None:
+                push.unwritten = set(targets)
+            now = self._clock()
+            return stage in push.unwritten and all(
+                push.claim.is_waiting(stage, rank, now) for rank in targets[stage]
+            )
+
+    def check_tokens(self, request_id: str, wanted: int | None, unit: int) -> None:
+        """Block lists are paired from their ends, so both must end in the same `unit`.
+
+        Raises:
+            ValueError: If the consumer expects another prompt's length.
+
+        """
+        push = self._pushes.get(request_id)
+        if wanted is None or push is None or (computed := push.num_tokens) is None:
+            return
+        if wanted > computed or math.ceil(wanted / unit) != math.ceil(computed / unit):
+            raise ValueError(
+                f"The consumer expects {wanted} tokens, not the prefill's {computed}. "
+                "Send both the same prompt, and forward kv_transfer_params unchanged."
+            )
+
+    def mark_written(self, request_id: str, stage: int) -> None:
+        """Record that all writes to a stage have been posted."""
+        with self._lock:
+            if (push := self._pushes.get(request_id)) and push.unwritten:
+                push.unwritten.discard(stage)
+
+    def is_written(self, request_id: str) -> bool:
+        """Whether every write has been posted, and none is known to have failed."""
+        with self._lock:
+            push = self._pushes.get(request_id)
+            if push is None or push.claim is None:
+                return True
+            return push.state is PushState.WRITING and push.unwritten == set()
+
+    def stop(self, request_id: str) -> None:
+        """Start no more writes for a prefill, because one has failed."""
+        with self._lock:
+            push = self._pushes.get(request_id)
+            if push is not None and push.state is PushState.WRITING:
+                self._set_state(request_id, PushState.STOPPED)
+
+    def settle(self, in_flight: Container[str]) -> set[str]:
+        """Post the end of the stopped pushes that have no write in flight.
+
+        Returns:
+            Those among them whose blocks can be freed.
+
+        """
+        freed = set()
+        with self._lock:
+            for request_id in self._stopped:
+                push = self._pushes[request_id]
+                if push.claim is not None and request_id not in in_flight:
+                    self._board.post(push.claim.key, FAILED)
+                    if push.state is PushState.CANCELLED:
+                        freed.add(request_id)
+        return freed
+
+    def close(self, request_id: str, sent: bool = False) -> None:
+        """Forget a prefill. No write of it may be in flight."""
+        with self._lock:
+            self._unclaimed.pop(request_id, None)
+            self._stopped.discard(request_id)
+            if (push := self._pushes.pop(request_id, None)) and push.claim:
+                del self._claimed[push.claim.key]
+                self._refuse(push.claim.key, SENT if sent else FAILED)
+
+    def review(self, timeout: float) -> list[Registration]:
+        """Show that the waiting registrations are alive, or end them.
+
+        Returns:
+            Those that were ended because no prefill here is theirs.
+
+        """
+        now, ended = self._clock(), []
+        with self._lock:
+            if not self._waiting or now < self._next_review:
+                return []
+            self._next_review = now + REVIEW_INTERVAL_S
+            coming: dict[str, list[str]] = {}
+            for request_id, push in self._pushes.items():
+                if push.state is PushState.COMPUTING:
+                    coming.setdefault(push.transfer_id, []).append(request_id)
+            for key, claim in list(self._waiting.items()):
+                first, transfer_id = claim.first, claim.first["transfer_id"]
+                is_watched = "registration_timeout" in first and self._board.address
+                if any(
+                    claim.names(r, transfer_id) for r in coming.get(transfer_id, ())
+                ):
+                    claim.expected_at = now
+                    self._board.post(key, WAITING + self._num_steps % (256 - WAITING))
+                elif "prefill_request_id" in first or now - claim.expected_at > (
+                    timeout if is_watched else _UNWATCHED_TTL_S
+                ):
+                    del self._waiting[key]
+                    self._refuse(key, FAILED)
+                    if "cancel" not in first:
+                        ended.append(first)
+        return ended
+
+    def _open(self, request_id: str, claim: _Claim) -> list[Write]:
+        push = self._pushes[request_id]
+        push.claim, self._claimed[claim.key] = claim, request_id
+        if "cancel" in claim.first:
+            self._set_state(request_id, PushState.CANCELLED)
+            return []
+        self._set_state(request_id, PushState.WRITING)
+        return [Write(request_id, push.blocks, r) for r, _ in claim.by_rank.values()]
+
+    def _follow(
+        self, request_id: str, registration: Registration, now: float
+    ) -> list[Write]:
+        """Take a further message from the decode request that has a prefill."""
+        push = self._pushes[request_id]
+        assert push.claim is not None
+        if "cancel" in registration:
+            self._set_state(request_id, PushState.CANCELLED)
+        if push.state is not PushState.WRITING:
+            return []
+        push.claim.add(registration, now)
+        return [Write(request_id, push.blocks, registration)]
+
+    def _set_state(self, request_id: str, state: PushState) -> None:
+        self._pushes[request_id].state = state
+        self._unclaimed.pop(request_id, None)
+        if state is PushState.UNCLAIMED:
+            self._unclaimed[request_id] = None
+        elif state in (PushState.STOPPED, PushState.CANCELLED):
+            self._stopped.add(request_id)
+
+    def _refuse(self, key: str, outcome: int) -> None:
+        self._board.post(key, outcome)
+        self._closed[key] = None
+        if len(self._closed) > _MAX_CLOSED:
+            del self._closed[next(iter(self._closed))]

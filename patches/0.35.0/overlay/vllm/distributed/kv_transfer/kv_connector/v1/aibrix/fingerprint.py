@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: Apache-2.0
+# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
+"""Tells weights apart by a sample of their bytes, wherever they are mounted."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+_SUFFIXES = (".bin", ".gguf", ".pt", ".pth", ".safetensors", ".tensors")
+_SAMPLES_PER_FILE = 128
+_SAMPLE_BYTES = 4096
+_MAX_HEADER_BYTES = 100 << 20
+
+
+def _tensor_middles(fd: int) -> list[int]:
+    """Raises if the file is not in the safetensors format."""
+    length = int.from_bytes(os.pread(fd, 8, 0), "little")
+    header = json.loads(os.pread(fd, min(length, _MAX_HEADER_BYTES), 8))
+    header.pop("__metadata__", None)
+    spans = sorted(tensor["data_offsets"] for tensor in header.values())
+    return [8 + length + max(a, (a + b - _SAMPLE_BYTES) // 2) for a, b in spans]
+
+
+def _sample(file: Path) -> str:
+    with file.open("rb") as stream:
+        fd = stream.fileno()
+        size = os.fstat(fd).st_size
+        places = list(range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)))
+        if file.suffix == ".safetensors":
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                places = [0, *_tensor_middles(fd)]
+        hasher = hashlib.sha256(str(size).encode())
+        for place in places:
+            hasher.update(os.pread(fd, _SAMPLE_BYTES, min(max(place, 0), size)))
+    return hasher.hexdigest()
+
+
+def _files(path: str) -> dict[str, Path]:
+    location = Path(os.path.expanduser(path))
+    if not location.is_dir():
+        return {"": location} if location.is_file() else {}
+    return {
+        file.name: file
+        for file in location.iterdir()
+        if (file.suffix in _SUFFIXES or file.name == "adapter_config.json")
+        and file.is_file()
+    }
+
+
+def fingerprint(path: str) -> dict[str, str]:
+    """A digest for each weights file at a path. Empty if there is none."""
+    files = _files(path)
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(files, pool.map(_sample, files.values())))
+
+
+def modification_times(path: str) -> dict[str, int]:
+    """A quick way to notice that the fingerprint may have changed."""
+    return {name: file.stat().st_ctime_ns for name, file in _files(path).items()}

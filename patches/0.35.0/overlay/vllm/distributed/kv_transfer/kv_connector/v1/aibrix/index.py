@@ -1,0 +1,114 @@
+# SPDX-License-Identifier: Apache-2.0
+# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
+"""The scheduler's view of which chunks the store has: their markers."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from cachetools import LRUCache, TTLCache
+
+from vllm.v1.kv_offload.async_lookup import AsyncLookupManager
+from vllm.v1.kv_offload.base import ReqContext
+
+from . import metrics
+from .link import StoreLink
+from .store_client.messages import MAX_ROOTS_PER_REQUEST, Request, Setup
+from .store_client.settings import Settings
+
+# For this long, a chunk that was seen is taken to be there still.
+_TRUST_SECONDS = 30
+_MAX_REMEMBERED = 1 << 16
+
+
+@dataclass
+class LookupDeadline:
+    """When a request stops waiting to hear what the cache has."""
+
+    at: float
+
+
+class StoreIndex(AsyncLookupManager):
+    """Looks chunks up by their roots."""
+
+    def __init__(self, settings: Settings, seconds: float) -> None:
+        self._link, self._seconds = StoreLink(Setup(settings)), seconds
+        self._seen: TTLCache[bytes, bool] = TTLCache(_MAX_REMEMBERED, _TRUST_SECONDS)
+        self._damaged: LRUCache[bytes, bool] = LRUCache(_MAX_REMEMBERED)
+        self._writer = ThreadPoolExecutor(1, "vllm_aibrix_markers")
+        self._writes: deque[tuple[list[bytes], Future[list[bool]]]] = deque()
+        self._counts: Counter[metrics.Series] = Counter()
+        super().__init__("aibrix")
+
+    def _call(self, op: Any, roots: Sequence[bytes]) -> list[bool]:
+        done: list[bool] = []
+        for start in range(0, len(roots), MAX_ROOTS_PER_REQUEST):
+            batch = list(roots[start : start + MAX_ROOTS_PER_REQUEST])
+            reply = self._link.call(Request(op, batch, self._seconds))
+            done += reply.done or [False] * len(batch)
+        return done
+
+    def batch_lookup(self, keys: list[bytes], req_context: ReqContext) -> list[bool]:
+        deadline = req_context.get_state(LookupDeadline)
+        if deadline and monotonic() > deadline.at:
+            return [False] * len(keys)
+        return self._call("find", keys)
+
+    def has(self, root: bytes, req_context: ReqContext) -> bool | None:
+        """None until the store has answered."""
+        if root in self._seen:
+            return True
+        found: bool | None = self.lookup(root, req_context)
+        if found:
+            self._seen[root] = True
+        return found
+
+    def has_seen(self, root: bytes) -> bool:
+        return root in self._seen
+
+    def is_damaged(self, root: bytes) -> bool:
+        return root in self._damaged
+
+    def add(self, roots: list[bytes]) -> None:
+        """Publishes chunks of which every object has been saved."""
+        for root in roots:
+            self._seen[root] = True
+            self._damaged.pop(root, None)
+        self.mark_present(roots)
+        self._writes.append((roots, self._writer.submit(self._call, "mark", roots)))
+
+    def doubt(self, roots: list[bytes]) -> None:
+        """Asks again before it next relies on these chunks."""
+        for root in roots:
+            self._seen.pop(root, None)
+        self.mark_miss(roots)
+
+    def withdraw(self, roots: list[bytes]) -> None:
+        """Hides chunks from all engines until they have been saved again."""
+        self.doubt(roots)
+        self._damaged.update(dict.fromkeys(roots, True))
+        self._writes.append(([], self._writer.submit(self._call, "unmark", roots)))
+
+    def end_step(self) -> None:
+        self.flush()
+        while self._writes and self._writes[0][1].done():
+            roots, write = self._writes.popleft()
+            failed = [root for root, done in zip(roots, write.result()) if not done]
+            self.doubt(failed)
+            self._counts[metrics.STORED,] += len(roots) - len(failed)
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._writes)
+
+    def take_counts(self) -> Counter[metrics.Series]:
+        counts, self._counts = self._counts, Counter()
+        return counts + self._link.take_counts()
+
+    def shutdown(self) -> None:
+        self._link.close()
+        self._writer.shutdown()
+        super().shutdown()

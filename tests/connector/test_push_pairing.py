@@ -1,0 +1,87 @@
+"""A push finds its decode request, whether or not the router sets `transfer_id`."""
+
+import uuid
+
+import pytest
+
+from tests.testbed.sim.pair import new_prompt
+
+PREFILL = {"do_remote_decode": True}
+orders = pytest.mark.parametrize("order", ["both at once", "one after the other"])
+
+
+def decode_params(engines, **more):
+    """As a router writes them that does not wait for the prefill's reply."""
+    fixed = {"do_remote_prefill": True, "remote_request_id": "the router's"}
+    return engines.producer.address | fixed | more
+
+
+def send(engines, order, names, **more):
+    """Both legs of one request, which each engine knows by its own name."""
+    prompt = new_prompt(100)
+    prefilled = engines.producer.submit(prompt, PREFILL | more, 1, names[0])
+    params = decode_params(engines, **more)
+    if order == "one after the other":
+        engines.run_until(lambda: prefilled.finish_reason)
+        params = prefilled.params
+    return prefilled, engines.consumer.submit(prompt, params, name=names[1])
+
+
+@orders
+def test_a_router_that_sets_no_transfer_id(pair, order):
+    engines = pair("1x2", "1x1", mode="push", p={"role": "kv_producer"})
+    prefilled, reply = send(engines, order, [uuid.uuid4().hex] * 2)
+    engines.assert_transferred(reply)
+    engines.assert_released(prefilled)
+
+
+@orders
+def test_a_transfer_id_pairs_requests_of_different_names(pair, order):
+    engines = pair("2x2", "1x3", mode="push")
+    # Paired by name, each prefill would go to the other's decode request.
+    legs = [send(engines, order, names, transfer_id=names[0]) for names in ("ab", "ba")]
+    for _, reply in legs:
+        engines.assert_transferred(reply)
+    engines.assert_released(*(prefilled for prefilled, _ in legs))
+
+
+def test_prompts_that_share_a_transfer_id(pair):
+    """One completion with a list of prompts, which reach the engines in two orders."""
+    engines = pair("1x1", "1x1", mode="push")
+    prompts, shared = [new_prompt(100) for _ in range(3)], {"transfer_id": "one"}
+    prefilled = [
+        engines.producer.submit(prompt, PREFILL | shared, 1, f"cmpl-p-{index}")
+        for index, prompt in enumerate(prompts)
+    ]
+    engines.run_until(lambda: all(leg.finish_reason for leg in prefilled))
+    params = decode_params(engines, **shared)
+    for index in (2, 0, 1):
+        reply = engines.consumer.submit(prompts[index], params, name=f"cmpl-d-{index}")
+        engines.assert_transferred(reply)
+    engines.assert_released(*prefilled)
+
+
+def test_samples_that_share_a_transfer_id_and_one_prefill(pair):
+    engines = pair("1x2", "1x2", mode="push")
+    prompt, shared = new_prompt(100), {"transfer_id": "one"}
+    params = decode_params(engines, **shared)
+    replies = [engines.consumer.submit(prompt, params, name=f"{n}_x") for n in range(3)]
+    prefilled = engines.producer.submit(prompt, PREFILL | shared, 1, "x")
+    engines.assert_transferred(replies[0])
+    for reply in replies:
+        engines.assert_right(reply)
+    engines.assert_released(prefilled)
+
+
+@pytest.mark.parametrize("decode", ["1x1", "2x1"])
+def test_a_producer_that_needs_a_transfer_id_costs_only_a_prefill(
+    pair, vllm_log, decode
+):
+    """Stock drops such a prefill. The failure policy is `fail`, and must not apply."""
+    engines = pair("1x2", decode, mode="push")
+    engines.producer.leave_out_of_handshake("capabilities")
+    reply = engines.consumer.submit(new_prompt(100), decode_params(engines))
+    engines.assert_right(reply)
+    assert engines.consumer.executor.first_computed[reply.id] == 0
+    assert "unless the router sets transfer_id" in vllm_log.text
+    engines.assert_drained()

@@ -1,0 +1,1 @@
+from tests.testbed.launch import launch  # noqa: F401

@@ -1,0 +1,60 @@
+"""A sealed series gives the files that it gave when it was sealed."""
+
+import hashlib
+from pathlib import Path
+
+import pytest
+
+from stagewise import applier
+from stagewise.series import load_series, overlay_folder, supported_versions
+from stagewise.tree import Tree
+from tests.testbed import provision, trees
+from tests.testbed.cache import CHECKOUT, NEWEST, SEALED, VLLM_VERSION
+
+PINS = Path(__file__).with_name("sealed")
+
+
+def hashes(tree, files):
+    return {f: hashlib.sha256((tree / f).read_bytes()).hexdigest() for f in files}
+
+
+def test_each_older_series_has_its_own_modules_and_its_pins():
+    older = supported_versions(CHECKOUT)[:-1]
+    assert sorted(pin.stem for pin in PINS.iterdir()) == sorted(older)
+    for version in older:
+        assert (
+            overlay_folder(CHECKOUT, version) == CHECKOUT / f"patches/{version}/overlay"
+        )
+
+
+if SEALED:
+
+    def test_the_files_are_the_pinned_ones(stagewise, tmp_path):
+        """Only a fix for wrong tokens may change these, with `sha256sum`."""
+        lines = (PINS / f"{VLLM_VERSION}.sha256").read_text().splitlines()
+        tree = trees.link_tree(provision.source(), tmp_path / "tree")
+        files = stagewise("apply", tree)[1]["files"]
+        assert hashes(tree, files) == dict(line.split()[::-1] for line in lines)
+
+    @pytest.mark.parametrize("then", [[], ["--revert"]], ids=["apply", "revert"])
+    def test_pip_upgrades_the_patched_tree(stagewise, tmp_path, then):
+        """Pip replaces its own files, and leaves our modules and our record."""
+        old, new = provision.source(), provision.source(NEWEST)
+        tree = trees.link_tree(old, tmp_path / "tree")
+        applier.apply(Tree.locate(str(tree)), trees.series())
+        for file in old.rglob("*"):
+            if file.is_file():
+                (tree / file.relative_to(old)).unlink(missing_ok=True)
+        trees.link_tree(new, tree)
+        assert stagewise("apply", tree, *then)[0] == 0
+
+        fresh = trees.link_tree(new, tmp_path / "fresh")
+        if not then:
+            applier.apply(Tree.locate(str(fresh)), load_series(CHECKOUT, NEWEST))
+
+        def modules(root):
+            return hashes(
+                root, [p.relative_to(root) for p in root.glob("vllm/**/*.py")]
+            )
+
+        assert modules(tree) == modules(fresh)
