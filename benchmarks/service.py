@@ -57,7 +57,9 @@ class Service:
         if len(self._engines) == 1:
             reply = self._engines[0].complete(prompt, max_tokens=max_tokens)
         else:
-            reply = pairs.disaggregate(*self._engines, prompt, max_tokens=max_tokens)
+            reply = pairs.disaggregate(
+                *self._engines, prompt, max_tokens=max_tokens, with_id=True
+            )
         tokens: list[int] = reply["choices"][0]["token_ids"]
         assert len(tokens) == max_tokens
         return tokens

@@ -6,13 +6,13 @@ import pytest
 def test_a_second_export_loses_nothing(stagewise, tmp_path):
     export = ["export", "--out", tmp_path]
     for _ in range(2):
-        status, report = stagewise(*export, "nixl-pull-pp-consumer.patch")
+        status, report = stagewise(*export, "nixl-check-remote-blocks.patch")
         assert status == 0
-    assert report["patches"] == ["kv-cache-stage-layers", "nixl-pull-pp-consumer"]
+    assert report["patches"] == ["nixl-failure-causes", "nixl-check-remote-blocks"]
     assert stagewise(*export, "pp-kv-grouping")[1]["error"]["code"] == "not-empty"
 
-    (text := tmp_path / "0002-nixl-pull-pp-consumer.md").write_text("my words")
-    assert stagewise(*export, "nixl-pull-pp-consumer")[0] == 1
+    (text := tmp_path / "0002-nixl-check-remote-blocks.md").write_text("my words")
+    assert stagewise(*export, "nixl-check-remote-blocks")[0] == 1
     assert text.read_text() == "my words"
 
 

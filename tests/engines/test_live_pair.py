@@ -44,8 +44,7 @@ def verify(stagewise, engines, monkeypatch):
     return verify
 
 
-def test_behind_the_router(engines, tmp_path):
-    producer, consumer = engines
+def assert_the_router_works(producer, consumer, tmp_path):
     cases, received = producer.model.cases, consumer.tokens_received
     with router(producer, consumer, tmp_path) as url:
         front = copy.copy(consumer)
@@ -54,6 +53,16 @@ def test_behind_the_router(engines, tmp_path):
     least = sum(len(case.prompt) - 1 for case in cases)
     wait_until(lambda: consumer.tokens_received - received >= least, "transferred KV")
     pairs.assert_released(producer)
+
+
+def test_behind_the_router(engines, tmp_path):
+    assert_the_router_works(*engines, tmp_path)
+
+
+@slow
+def test_push_behind_the_router_which_sets_no_transfer_id(launch, tmp_path):
+    producer, consumer = (launch("1x2", mode="push") for _ in range(2))
+    assert_the_router_works(producer.wait(), consumer.wait(), tmp_path)
 
 
 def test_a_healthy_pair(verify, engines):

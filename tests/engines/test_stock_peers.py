@@ -19,13 +19,18 @@ def test_stock_and_patched_engines_feed_each_other(launch):
 
 
 @pytest.mark.slow
-def test_a_stock_push_producer(launch):
+def test_a_stock_push_producer(launch, stagewise):
     stock = {"role": "kv_producer", "tree": provision.stock_tree()}
     producer = launch("1x2", mode="push", **stock)
     whole, staged = (launch(layout, mode="push") for layout in ("1x1", "1x2"))
-    pairs.assert_pair_works(producer.wait(), whole.wait())
+    pairs.assert_pair_works(producer.wait(), whole.wait(), with_id=True)
+    assert stagewise("verify", "--prefill", producer.url, "--decode", whole.url)[0] == 0
+
+    case = producer.model.cases[-1]
+    assert pairs.is_right(pairs.disaggregate(producer, whole, case.prompt), case)
+    assert "unless the router sets transfer_id" in whole.log
     with pytest.raises(requests.HTTPError, match="500"):
-        pairs.disaggregate(producer, staged.wait(), producer.model.cases[0].prompt)
+        pairs.disaggregate(producer, staged.wait(), case.prompt, with_id=True)
     assert "cannot push to a pipeline-parallel consumer" in staged.log
 
 
@@ -38,5 +43,7 @@ def test_a_stock_peer_of_an_engine_with_its_own_groups(launch, mode):
     )
     for producer, consumer in itertools.permutations([stock.wait(), regrouped.wait()]):
         with pytest.raises(requests.HTTPError, match="500"):
-            pairs.disaggregate(producer, consumer, producer.model.cases[0].prompt)
+            pairs.disaggregate(
+                producer, consumer, producer.model.cases[0].prompt, with_id=True
+            )
         assert "set VLLM_PP_KV_CACHE_GROUPING=0" in consumer.log

@@ -1,6 +1,7 @@
 """A sealed series gives the files that it gave when it was sealed."""
 
 import hashlib
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,11 +38,14 @@ if SEALED:
         assert hashes(tree, files) == dict(line.split()[::-1] for line in lines)
 
     @pytest.mark.parametrize("then", [[], ["--revert"]], ids=["apply", "revert"])
-    def test_pip_upgrades_the_patched_tree(stagewise, tmp_path, then):
-        """Pip replaces its own files, and leaves our modules and our record."""
-        old, new = provision.source(), provision.source(NEWEST)
+    @pytest.mark.parametrize("origin", [provision.source, provision.stock_tree])
+    def test_vllm_is_upgraded_under_the_patches(stagewise, tmp_path, origin, then):
+        """Pip or git replaces vLLM's own files, and leaves our modules and record."""
+        old, new = origin(), origin(NEWEST)
         tree = trees.link_tree(old, tmp_path / "tree")
         applier.apply(Tree.locate(str(tree)), trees.series())
+        for info in tree.glob("*.dist-info"):
+            shutil.rmtree(info)
         for file in old.rglob("*"):
             if file.is_file():
                 (tree / file.relative_to(old)).unlink(missing_ok=True)

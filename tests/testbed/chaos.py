@@ -159,12 +159,13 @@ class Chaos:
         """Both legs, and perhaps an abort or a retry. Returns the outcomes."""
         case, name = rng.choice(self._cases), uuid.uuid4().hex
         habit = habit or rng.choices(*zip(*_HABITS.items()))[0]
-        leg = {"do_remote_decode": True}
+        leg = {"do_remote_decode": True, "transfer_id": name}
         prefilled = _ask(self._producer, case.prompt, leg, 1, name, PATIENCE)
         if isinstance(prefilled, str):
             return [prefilled]
         # With this, the consumer would report the producer's cache hits as its own.
         prefilled["kv_transfer_params"].pop("remote_prefill_cached_tokens")
+        prefilled["kv_transfer_params"]["transfer_id"] = name
 
         def decode(count, patience=PATIENCE):
             params, start = prefilled["kv_transfer_params"], time.monotonic()

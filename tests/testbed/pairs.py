@@ -7,16 +7,22 @@ from tests.testbed.engines import wait_until
 from tests.testbed.models import NEW_TOKENS, random_prompt
 
 
-def prefill(producer, prompt, request_id=None):
-    """Run the prefill leg, and return what a proxy passes to the decode leg."""
-    params = {"do_remote_decode": True, "do_remote_prefill": False}
-    return producer.complete(prompt, params, 1, request_id)["kv_transfer_params"]
+def prefill(producer, prompt, request_id=None, with_id=False):
+    """Run the prefill leg, and return what a proxy passes to the decode leg.
+
+    `with_id` gives both a `transfer_id`, which a stock push producer needs.
+    """
+    both = {"transfer_id": uuid.uuid4().hex} if with_id else {}
+    params = both | {"do_remote_decode": True, "do_remote_prefill": False}
+    return both | producer.complete(prompt, params, 1, request_id)["kv_transfer_params"]
 
 
-def disaggregate(producer, consumer, prompt, decoy=None, max_tokens=NEW_TOKENS):
+def disaggregate(
+    producer, consumer, prompt, decoy=None, max_tokens=NEW_TOKENS, with_id=False
+):
     """Both legs. With a decoy, the consumer is told that prompt instead."""
     request_id = uuid.uuid4().hex
-    params = prefill(producer, prompt, request_id)
+    params = prefill(producer, prompt, request_id, with_id)
     return consumer.complete(decoy or prompt, params, max_tokens, request_id)
 
 
@@ -46,9 +52,9 @@ def assert_answers(ask, cases):
         assert not wrong, f"wrong answers when asked {how}; prompt lengths {wrong}"
 
 
-def assert_decoy_works(producer, consumer):
+def assert_decoy_works(producer, consumer, **how):
     case = producer.model.cases[-2]
-    reply = disaggregate(producer, consumer, case.prompt, decoy_for(case.prompt))
+    reply = disaggregate(producer, consumer, case.prompt, decoy_for(case.prompt), **how)
     assert is_right(reply, case), "the consumer did not use the producer's KV"
 
 
@@ -58,15 +64,17 @@ def assert_released(producer, expired_before=0):
     assert producer.metric("nixl_num_kv_expired_reqs_total") == expired_before
 
 
-def assert_pair_works(producer, consumer):
+def assert_pair_works(producer, consumer, **how):
     """Answers equal transformers', come from transferred KV, and leak no block."""
     cases = producer.model.cases
     received = consumer.tokens_received
     expired = producer.metric("nixl_num_kv_expired_reqs_total")
-    assert_answers(lambda prompt: disaggregate(producer, consumer, prompt), cases)
+    assert_answers(
+        lambda prompt: disaggregate(producer, consumer, prompt, **how), cases
+    )
 
     # The consumer may compute each prompt's last token itself.
     least = 2 * sum(len(case.prompt) - 1 for case in cases)
     wait_until(lambda: consumer.tokens_received - received >= least, "transferred KV")
-    assert_decoy_works(producer, consumer)
+    assert_decoy_works(producer, consumer, **how)
     assert_released(producer, expired)

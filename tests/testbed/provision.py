@@ -68,14 +68,14 @@ def site_packages():
     return next(environment().glob("lib/python3*/site-packages"))
 
 
-def stock_tree():
+def stock_tree(version=VLLM_VERSION):
     """A site-packages folder that holds the official wheel and nothing else."""
 
     def build(folder):
         install = ["pip", "install", "--no-deps", "--python", environment()]
-        uv(*install, "--target", folder, f"vllm=={VLLM_VERSION}")
+        uv(*install, "--target", folder, f"vllm=={version}")
 
-    return cached("stock", [VLLM_VERSION], build, "Installing the vLLM wheel")
+    return cached("stock", [version], build, "Installing the vLLM wheel")
 
 
 def kernel_library():

@@ -52,6 +52,8 @@ def unpatch(tree: Tree, record: Record | None) -> Unpatched:
     """Take the recorded changes out of the tree's present files."""
     result = Unpatched()
     changes = record.changes if record else ()
+    release = (tree.version or "").partition("+")[0]
+    moved_on = record is not None and release not in ("", record.series)
     for path in dict.fromkeys(change.path for change in changes):
         content = result.files[path] = tree.read(path)
         known = [change for change in changes if change.path == path]
@@ -62,11 +64,13 @@ def unpatch(tree: Tree, record: Record | None) -> Unpatched:
         elif content is None or any(change.original == content for change in known):
             result.replaced.append(path)
         else:
-            _unpatch_edited(result, path, known)
+            _unpatch_edited(result, path, known, moved_on)
     return result
 
 
-def _unpatch_edited(result: Unpatched, path: str, known: Sequence[Change]) -> None:
+def _unpatch_edited(
+    result: Unpatched, path: str, known: Sequence[Change], moved_on: bool
+) -> None:
     content = result.files[path]
     diffs = [FileDiff.between(path, old.original, old.patched) for old in known]
     for change in diffs:
@@ -79,7 +83,9 @@ def _unpatch_edited(result: Unpatched, path: str, known: Sequence[Change]) -> No
     ours = {
         line for old in known for line in _lines(old.patched) - _lines(old.original)
     }
-    gone = bool(ours) and ours.isdisjoint(_lines(content))
+    left = len(ours & _lines(content))
+    # Another release may well have gained a few such lines of its own.
+    gone = bool(ours) and (2 * left < len(ours) if moved_on else not left)
     (result.replaced if untouched or gone else result.entangled).append(path)
 
 

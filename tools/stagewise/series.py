@@ -1,7 +1,6 @@
 """Reads a series: `patches/<version>/` and the overlay files that it brings."""
 
 import hashlib
-import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -116,12 +115,18 @@ def next_release(version: str, releases: Iterable[str]) -> str | None:
 def nearest_release(version: str, releases: Iterable[str]) -> str | None:
     """The release with the closest numbers. Of two as close, the later."""
 
-    def distance(release: str) -> tuple[list[int], bool]:
-        pairs = itertools.zip_longest(own, release_numbers(release), fillvalue=0)
-        return [abs(a - b) for a, b in pairs], release_numbers(release) < own
+    def distance(release: str) -> tuple[int, bool]:
+        return abs(position(release) - position(version)), position(release) < position(
+            version
+        )
 
-    own = release_numbers(version)
-    return min(releases, key=distance, default=None) if own else None
+    def position(release: str) -> int:
+        major, minor, micro, *_ = *release_numbers(release), 0, 0
+        return (major * 1000 + minor) * 1000 + micro
+
+    return (
+        min(releases, key=distance, default=None) if release_numbers(version) else None
+    )
 
 
 def overlay_folder(home: Path, version: str) -> Path:

@@ -59,7 +59,9 @@ class Server:
     def prefill(self, prompt: list[int], name: str) -> dict[str, Any]:
         """Run the prefill leg, and return what a proxy passes to the decode leg."""
         remote = ("engine_id", "block_ids", "host", "port")
-        ask = {"do_remote_decode": True, "do_remote_prefill": False}
+        # From 0.36.0 on, stock vLLM pushes nothing unless both legs have this.
+        both = {"transfer_id": name}
+        ask = both | {"do_remote_decode": True, "do_remote_prefill": False}
         reply = self._complete(
             prompt, name, 1, ask | {f"remote_{k}": None for k in remote}
         )
@@ -69,7 +71,7 @@ class Server:
                 "no-connector",
                 f"{self._name} offers no KV. Start it with a NIXL connector.",
             )
-        return params
+        return both | params
 
     def answer(
         self, prompt: list[int], name: str, params: Any = None, length: int = NEW_TOKENS
