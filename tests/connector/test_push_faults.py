@@ -9,6 +9,8 @@ import pytest
 from tests.testbed.sim.engine import BLOCK_SIZE
 from tests.testbed.sim.pair import Pair, new_prompt
 
+NO_BOARD = {"status_board": False}
+
 
 def early_decode(engines, prompt, name):
     """The decode leg as a proxy sends it without waiting for the prefill leg."""
@@ -104,6 +106,19 @@ def test_an_aborted_registration_does_not_take_the_retrys_prefill(pair):
     engines.run_for(100)
     engines.assert_transferred(early_decode(engines, prompt, name))
     engines.assert_released(prefilled)
+
+
+@pytest.mark.parametrize("side", ["p", "d"])
+def test_without_a_board_the_write_ends_an_aborted_requests_quarantine(pair, side):
+    engines = pair("1x2", "1x1", mode="push", **{side: {"extra": NO_BOARD}})
+    engines.assert_serves(new_prompt(10))
+    prompt, name = new_prompt(100), uuid.uuid4().hex
+    aborted = early_decode(engines, prompt, name)
+    engines.run_for(100)
+    engines.consumer.abort(aborted)
+    engines.run_until(lambda: engines.consumer.quarantined_blocks)
+    engines.prefill(prompt, name)
+    engines.assert_drained()
 
 
 def test_a_registration_whose_prefill_never_comes(pair):

@@ -258,6 +258,15 @@ class PushReceiver:
     def _cancel(self, agent: Any, registration: messages.Registration) -> None:
         self.tell(agent, registration | {"cancel": "failed"})
 
+    def _remind(self, agent: Any, push: Awaited) -> None:
+        """Repeat a registration, or cancel it if we have given up."""
+        # Without a board, only its write can tell us that a worker has finished.
+        can_see_end = all(name in self._reader.addresses for name in push.writers)
+        if push.state is AwaitedState.FAILED and can_see_end:
+            self._cancel(agent, push.registration)
+        else:
+            self.tell(agent, push.registration)
+
     def _record(self, answer: Answer, now: float) -> None:
         """Take note of what a worker's board says."""
         push = self.pushes.get(answer.asker)
@@ -289,7 +298,7 @@ class PushReceiver:
             push.state = AwaitedState.FAILED
         push.failed_at = push.next_ask = push.told_at = now
         self._quarantine.hold(request_id)
-        self._cancel(agent, registration)
+        self._remind(agent, push)
         if cause == "timeout":
             return timed_out(request_id, push.timeout)
         note = _REFUSED if cause == "push_refused" else ""
@@ -303,7 +312,7 @@ class PushReceiver:
             return
         if push.writers and now - push.told_at > _REPEAT_INTERVAL_S:
             push.told_at = now
-            (self._cancel if has_failed else self.tell)(agent, push.registration)
+            self._remind(agent, push)
         request_id = push.registration["request_id"]
         for name in list(push.writers):
             if name in self._reader.addresses:

@@ -301,7 +301,8 @@ class PushSender:
             for key, claim in list(self._waiting.items()):
                 first, transfer_id = claim.first, claim.first["transfer_id"]
                 is_watched = "registration_timeout" in first and self._board.address
-                if any(
+                exact = self._pushes.get(first.get("prefill_request_id", ""))
+                if (exact and exact.state is PushState.COMPUTING) or any(
                     claim.names(r, transfer_id) for r in coming.get(transfer_id, ())
                 ):
                     claim.expected_at = now
