@@ -22,6 +22,7 @@ NAMES = [
     "hit_rate",
     "handshake",
     "steps",
+    "input_proof",
     "store",
     "warm_prompt",
     "grouping",

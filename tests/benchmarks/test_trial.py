@@ -26,6 +26,7 @@ def bench(*args):
         pytest.param("hit_rate", "Prefix hits with runs of blocks", marks=slow),
         pytest.param("handshake", "Agents loaded", marks=slow),
         pytest.param("steps", "Connector time a step, 20 in flight", marks=slow),
+        pytest.param("input_proof", "To check a proof", marks=slow),
         pytest.param("store", "Store load across layouts", marks=slow),
         pytest.param("warm_prompt", "Time to first token from the store", marks=slow),
         pytest.param("grouping", "KV capacity in decode, best case", marks=slow),

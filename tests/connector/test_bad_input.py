@@ -132,4 +132,6 @@ def test_a_malformed_notification(pair, mode):
 def test_a_token_count_that_is_too_low(pair, mode):
     engines = pair("1x2", "1x2", mode=mode)
     prefilled = engines.prefill(new_prompt(100))
-    engines.assert_failed(engines.decode(prefilled, remote_num_tokens=40))
+    reply = engines.decode(prefilled, remote_num_tokens=40)
+    # A push has no checksum, but the proof holds for no other count.
+    (engines.assert_failed if mode == "pull" else engines.assert_computed)(reply)

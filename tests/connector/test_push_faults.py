@@ -12,14 +12,6 @@ from tests.testbed.sim.pair import Pair, new_prompt
 NO_BOARD = {"status_board": False}
 
 
-def early_decode(engines, prompt, name):
-    """The decode leg as a proxy sends it without waiting for the prefill leg."""
-    params = engines.producer.address | {"remote_request_id": name}
-    return engines.consumer.submit(
-        prompt, params | {"do_remote_prefill": True}, 4, name
-    )
-
-
 @pytest.mark.parametrize("call", ["make_prepped_xfer", "transfer"])
 def test_a_failed_write_is_reported(pair, call):
     engines = pair("1x2", "2x2", mode="push")
@@ -73,7 +65,7 @@ def test_a_broken_connection_fails_all_its_pushes_at_once(pair):
     """It is not made anew, and new requests are refused, while any is waiting."""
     engines = pair("1x1", "1x1", mode="push")
     engines.assert_serves(new_prompt(10))
-    replies = [early_decode(engines, new_prompt(100), name) for name in "ab"]
+    replies = [engines.decode_early(new_prompt(100), name) for name in "ab"]
     pushes = engines.consumer.workers[0].connector.connector_worker._receiver.pushes
     engines.run_until(lambda: sum(bool(p.writers) for p in pushes.values()) == 2)
     pushes[replies[1].id].next_ask = math.inf
@@ -98,13 +90,13 @@ def test_an_aborted_registration_does_not_take_the_retrys_prefill(pair):
     engines = pair("1x1", "2x2", mode="push")
     engines.assert_serves(new_prompt(10))
     prompt, name = new_prompt(100), uuid.uuid4().hex
-    aborted = early_decode(engines, prompt, name)
+    aborted = engines.decode_early(prompt, name)
     engines.run_for(100)
     engines.consumer.abort(aborted)
     engines.assert_drained()
     prefilled = engines.prefill(prompt, name)
     engines.run_for(100)
-    engines.assert_transferred(early_decode(engines, prompt, name))
+    engines.assert_transferred(engines.decode_early(prompt, name))
     engines.assert_released(prefilled)
 
 
@@ -113,7 +105,7 @@ def test_without_a_board_the_write_ends_an_aborted_requests_quarantine(pair, sid
     engines = pair("1x2", "1x1", mode="push", **{side: {"extra": NO_BOARD}})
     engines.assert_serves(new_prompt(10))
     prompt, name = new_prompt(100), uuid.uuid4().hex
-    aborted = early_decode(engines, prompt, name)
+    aborted = engines.decode_early(prompt, name)
     engines.run_for(100)
     engines.consumer.abort(aborted)
     engines.run_until(lambda: engines.consumer.quarantined_blocks)
@@ -124,7 +116,7 @@ def test_without_a_board_the_write_ends_an_aborted_requests_quarantine(pair, sid
 def test_a_registration_whose_prefill_never_comes(pair):
     engines = pair("1x2", "1x2", mode="push", extra={"kv_transfer_timeout": 1})
     prompt, name = new_prompt(100), uuid.uuid4().hex
-    engines.assert_failed(early_decode(engines, prompt, name))
+    engines.assert_failed(engines.decode_early(prompt, name))
     engines.assert_drained()
     engines.prefill(prompt, name)
     engines.run_for(100)
@@ -142,7 +134,7 @@ def test_a_prefill_that_is_queued_for_longer_than_the_timeout(pair):
     prefilled = engines.producer.submit(
         new_prompt(100), {"do_remote_decode": True}, 1, name
     )
-    reply = early_decode(engines, prefilled.prompt, name)
+    reply = engines.decode_early(prefilled.prompt, name)
     engines.run_for_seconds(4)
     assert not prefilled.finish_reason
     scheduler.max_num_scheduled_tokens = budget
@@ -162,7 +154,7 @@ def test_a_registration_must_be_fresh(pair):
     engines = pair("1x1", "1x1", mode="push")
     engines.assert_serves(new_prompt(10))
     prompt, name = new_prompt(100), uuid.uuid4().hex
-    reply = early_decode(engines, prompt, name)
+    reply = engines.decode_early(prompt, name)
     engines.run_for(100)
     time.sleep(5.2)
     alone = Pair(engines.producer, engines.producer)

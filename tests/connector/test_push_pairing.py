@@ -45,32 +45,24 @@ def test_a_transfer_id_pairs_requests_of_different_names(pair, order):
     engines.assert_released(*(prefilled for prefilled, _ in legs))
 
 
-def test_prompts_that_share_a_transfer_id(pair):
-    """One completion with a list of prompts, which reach the engines in two orders."""
-    engines = pair("1x1", "1x1", mode="push")
-    prompts, shared = [new_prompt(100) for _ in range(3)], {"transfer_id": "one"}
-    prefilled = [
-        engines.producer.submit(prompt, PREFILL | shared, 1, f"cmpl-p-{index}")
-        for index, prompt in enumerate(prompts)
-    ]
-    engines.run_until(lambda: all(leg.finish_reason for leg in prefilled))
-    params = decode_params(engines, **shared)
-    for index in (2, 0, 1):
-        reply = engines.consumer.submit(prompts[index], params, name=f"cmpl-d-{index}")
-        engines.assert_transferred(reply)
+def test_a_decode_leg_gets_the_prefill_that_it_names(pair):
+    engines, leg = pair("1x1", "1x1", mode="push"), PREFILL | {"transfer_id": "one"}
+    prefilled = [engines.producer.submit(new_prompt(100), leg, 1) for _ in range(3)]
+    engines.run_until(lambda: all(each.finish_reason for each in prefilled))
+    for index in (1, 0, 2):
+        engines.assert_transferred(engines.decode(prefilled[index], transfer_id="one"))
     engines.assert_released(*prefilled)
 
 
-def test_samples_that_share_a_transfer_id_and_one_prefill(pair):
-    engines = pair("1x2", "1x2", mode="push")
-    prompt, shared = new_prompt(100), {"transfer_id": "one"}
-    params = decode_params(engines, **shared)
-    replies = [engines.consumer.submit(prompt, params, name=f"{n}_x") for n in range(3)]
-    prefilled = engines.producer.submit(prompt, PREFILL | shared, 1, "x")
-    engines.assert_transferred(replies[0])
-    for reply in replies:
-        engines.assert_right(reply)
-    engines.assert_released(prefilled)
+def test_prompts_that_share_a_transfer_id(pair):
+    """They reach the engines in two orders, and only their inputs tell them apart."""
+    engines, leg = pair("1x1", "1x1", mode="push"), PREFILL | {"transfer_id": "one"}
+    prefilled = [engines.producer.submit(new_prompt(100), leg, 1) for _ in range(3)]
+    engines.run_until(lambda: all(each.finish_reason for each in prefilled))
+    for index in (2, 0, 1):
+        reply = engines.decode_early(prefilled[index].prompt, "d", transfer_id="one")
+        engines.assert_transferred(reply)
+    engines.assert_released(*prefilled)
 
 
 @pytest.mark.parametrize("decode", ["1x1", "2x1"])

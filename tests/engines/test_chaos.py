@@ -4,6 +4,7 @@ import pytest
 
 from tests.testbed import trees
 from tests.testbed.chaos import FAULTS, Chaos
+from tests.testbed.chaos_clients import HABITS
 
 slow = pytest.mark.slow
 FREEZE, PARTITION, KILL = (fault for fault in FAULTS if fault[1] == "producer")
@@ -20,14 +21,18 @@ FREEZE, PARTITION, KILL = (fault for fault in FAULTS if fault[1] == "producer")
     ],
 )
 def test_chaos(tmp_path, capsys, mode, count, faults):
-    report = Chaos(tmp_path, mode).run(count, faults)
+    report = Chaos(tmp_path, mode).run(count, faults, replicas=faults == FAULTS)
     with capsys.disabled():
         print(f"\n{report}")
     assert report.violations == []
     assert report.outcomes["right", "calm"] > 0.75 * count
     assert report.outcomes["error", "in a window"]
+    assert report.outcomes["right later", "calm"]
     if faults == FAULTS:
         assert report.preemptions and report.outcomes["error on retry", "calm"]
+        assert (
+            min(report.habits.values()) > 50 and len(report.habits) == len(HABITS) + 1
+        )
 
 
 @slow

@@ -8,6 +8,7 @@ import requests
 
 from tests.testbed import pairs, trees
 from tests.testbed.cache import VLLM_VERSION
+from tests.testbed.engines import wait_until
 
 LAYOUTS = ["1x1", "2x1", "1x2", "2x2", "1x3", "1x4"]
 # `make test` starts only these engines, and pairs them every way.
@@ -53,8 +54,13 @@ def test_engine_logs_the_digest_once(engine):
     assert requests.get(f"{single.url}/version").json() == {"version": VLLM_VERSION}
 
 
-def test_the_decoy_exposes_a_consumer_that_recomputes(engine):
+def test_a_consumer_that_computes_counts_no_kv_as_received(engine):
     (single,) = engine("1x1")
-    case = single.model.cases[-2]
+    case, before = single.model.cases[-2], single.tokens_received
+    computed = functools.partial(
+        single.metric, "prompt_tokens_by_source_total", source="local_compute"
+    )
+    least = computed() + len(case.prompt)
     assert pairs.is_right(single.complete(case.prompt), case)
-    assert not pairs.is_right(single.complete(pairs.decoy_for(case.prompt)), case)
+    wait_until(lambda: computed() >= least, "the count")
+    assert single.tokens_received == before

@@ -67,6 +67,7 @@ def test_push_behind_the_router_which_sets_no_transfer_id(launch, tmp_path):
 
 def test_a_healthy_pair(verify, engines):
     assert verify(prefill=f"{engines[0].url}/v1/") == (0, "pass pass pass")
+    assert not engines[1].counter("nixl_failures")
 
 
 def test_the_api_key(verify, engines, monkeypatch):
@@ -80,6 +81,21 @@ def test_the_api_key(verify, engines, monkeypatch):
 def test_a_busy_prefill_engine_is_not_proved(verify, engines):
     with meddler(engines[0], lambda _: engines[0].complete([5], max_tokens=1)) as url:
         assert verify(prefill=url) == (3, "pass pass unknown")
+
+
+def test_a_busy_decoder_is_not_proved(verify, engines):
+    with meddler(engines[1], lambda _: engines[1].complete([5], max_tokens=1)) as url:
+        assert verify(decode=url) == (3, "pass unknown pass")
+
+
+def test_a_decoder_that_takes_every_prompt_for_another(verify, engines):
+    def spoil(body):
+        if params := body["kv_transfer_params"]:
+            params["remote_input_proof"] += "0"
+
+    with meddler(engines[1], spoil) as url:
+        assert verify(decode=url) == (1, "pass fail pass")
+    assert "recomputed" in verify.report
 
 
 def test_the_wrong_blocks(verify, engines):
@@ -96,6 +112,17 @@ def test_a_decoder_that_silently_recomputes(verify, engines):
     with meddler(engines[1], lambda body: body.pop("kv_transfer_params")) as url:
         assert verify(decode=url) == (1, "pass fail fail")
     assert "recomputed" in verify.report
+
+
+@slow
+def test_a_decoder_whose_loads_fail_and_are_recomputed(verify, launch):
+    def misdirect(body):
+        if params := body["kv_transfer_params"]:
+            params["remote_port"] = "nowhere"
+
+    patient = launch("1x2", connector={"kv_load_failure_policy": "recompute"}).wait()
+    with meddler(patient, misdirect) as url:
+        assert verify(decode=url) == (1, "pass fail fail")
 
 
 @slow

@@ -64,9 +64,8 @@ def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
     with pytest.raises(requests.HTTPError, match="500"):
         consumer.complete(case.prompt, outside)
     assert f"outside its pool of {producer.num_blocks} blocks" in consumer.log
-    reply = pairs.disaggregate(
-        producer, consumer, case.prompt, pairs.decoy_for(case.prompt)
-    )
+    with pairs.receiving(consumer, len(case.prompt) - 1):
+        reply = pairs.disaggregate(producer, consumer, case.prompt)
     assert pairs.is_right(reply, case)
     pairs.assert_released(producer)
 

@@ -5,19 +5,19 @@ the pair serves again. Each request is judged by whether it met a window.
 """
 
 import contextlib
+import functools
 import itertools
 import random
 import threading
 import time
-import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import psutil
-import requests
 
 from tests.testbed import models, pairs
+from tests.testbed.chaos_clients import HABITS, PATIENCE, Client, cases_for
 from tests.testbed.engines import Engine, wait_until
 from tests.testbed.hosts import Host
 
@@ -28,15 +28,12 @@ FAULTS = [
 ]
 CLIENTS = 6
 TIMEOUT, LEASE, FAULT_SECONDS = 5, 12, 8
-# How long a client waits before it counts a request as unanswered.
-PATIENCE = 30
 # Megabits: slow enough that transfers queue up for a fault to hit, and otherwise.
 _SLOW, _FAST = 8, 2000
 # More bytes than anything but KV puts on the wire in a tenth of a second.
 _IN_FLIGHT = 30_000
-# A long answer outgrows its blocks, and so the decoder's small pool.
-_SHORT, _LONG = 4, 40
-_HABITS = {"plain": 80, "long": 10, "abort": 5, "retry": 5}
+# The share of requests that go to a replica, for each leg.
+_TO_REPLICA = 0.2
 
 
 @dataclass
@@ -45,11 +42,13 @@ class Report:
 
     Attributes:
         outcomes: The count of each outcome, `calm` or `in a window`.
+        habits: The count of each kind of request, and of those sent to a replica.
         hits: For each fault, the bytes of KV that were on their way when it struck.
         problems: What went against the rule, apart from the outcomes.
     """
 
     outcomes: Counter = field(default_factory=Counter)
+    habits: Counter = field(default_factory=Counter)
     hits: dict = field(default_factory=dict)
     problems: list = field(default_factory=list)
     requests: int = 0
@@ -62,7 +61,7 @@ class Report:
             for (outcome, when), count in self.outcomes.items()
             if "wrong" in outcome
             or "unanswered" in outcome
-            or (outcome in ("error", "recomputed") and when == "calm")
+            or (outcome in ("error", "error later", "recomputed") and when == "calm")
         }
         return [
             f"{n} {outcome}, {when}" for (outcome, when), n in bad.items()
@@ -70,6 +69,7 @@ class Report:
 
     def __str__(self):
         lines = [f"{self.requests} requests, {self.preemptions} preemptions"]
+        lines += [", ".join(f"{n} {habit}" for habit, n in self.habits.items())]
         lines += [
             f"{n:5} {what}, {when}" for (what, when), n in sorted(self.outcomes.items())
         ]
@@ -86,15 +86,16 @@ class Chaos:
         self._logs, self._mode, self._layouts, self._tree = logs, mode, layouts, tree
         self._seed, self._numbers = seed, itertools.count()
         self._model = models.generated("llama")
-        self._cases = models.longer_cases(self._model, _LONG)[:-1]
+        self._cases = cases_for(self._model)
         self._windows, self._records, self._given_up, self._busy = [], [], [], set()
         self._stop, self._running = threading.Event(), threading.Event()
         self._report = Report()
 
-    def run(self, count, faults=FAULTS):
+    def run(self, count, faults=FAULTS, replicas=False):
+        """With `replicas`, each side has a second engine with the same id."""
         faults = random.Random(self._seed).sample(faults, len(faults))
         with contextlib.ExitStack() as stack:
-            self._start(stack)
+            self._start(stack, replicas)
             pool = stack.enter_context(ThreadPoolExecutor(CLIENTS))
             stack.callback(self._running.set)
             stack.callback(self._stop.set)
@@ -116,29 +117,38 @@ class Chaos:
             self._report.outcomes[outcome, "in a window" if met else "calm"] += 1
         return self._report
 
-    def _start(self, stack):
-        self._hosts, self._engines = {}, {}
+    def _start(self, stack, replicas):
+        self._hosts, self._sides = {}, {}
         extra = {"kv_transfer_timeout": TIMEOUT, "kv_lease_duration": LEASE}
-        sides = zip(("producer", "consumer"), self._layouts, (48, 14))
+        sides = zip(("producer", "consumer"), self._layouts, (56, 14))
         for side, layout, blocks in sides:
             self._hosts[side] = host = stack.enter_context(Host(side))
-            engine = Engine(
+            start = functools.partial(
+                Engine,
                 self._model,
-                layout,
-                self._logs,
+                logs=self._logs,
                 role=f"kv_{side}",
                 mode=self._mode,
                 tree=self._tree,
                 host=host,
-                connector={"kv_connector_extra_config": extra},
+                connector={"engine_id": side, "kv_connector_extra_config": extra},
                 args=[
                     f"--num-gpu-blocks-override={blocks}",
                     "--max-model-len=320",
+                    "--enable-prefix-caching",
                     "--enable-prompt-tokens-details",
                 ],
             )
-            self._engines[side] = stack.enter_context(engine)
-        self._producer, self._consumer = (e.wait() for e in self._engines.values())
+            layouts = [layout, "1x1"][: 1 + replicas]
+            self._sides[side] = [stack.enter_context(start(each)) for each in layouts]
+        self._engines = {side: each[0] for side, each in self._sides.items()}
+        self._all = [engine.wait() for each in self._sides.values() for engine in each]
+        self._producer, self._consumer = self._engines.values()
+        self._addresses = {}
+        for producer in self._sides["producer"] * (self._mode == "push"):
+            params = pairs.prefill(producer, [5, 6], with_id=True)
+            self._consumer.complete([5, 6], params)
+            self._addresses[producer] = pairs.address(params)
 
     # Requests
 
@@ -152,44 +162,32 @@ class Chaos:
                 self._busy.discard(number)
             self._records += [(each, start, time.monotonic()) for each in outcomes]
             self._report.requests += 1
-            if "error" in outcomes:
+            if any(each in ("error", "error later") for each in outcomes):
                 time.sleep(0.5)
 
-    def _request(self, rng, habit=None):
-        """Both legs, and perhaps an abort or a retry. Returns the outcomes."""
-        case, name = rng.choice(self._cases), uuid.uuid4().hex
-        habit = habit or rng.choices(*zip(*_HABITS.items()))[0]
-        leg = {"do_remote_decode": True, "transfer_id": name}
-        prefilled = _ask(self._producer, case.prompt, leg, 1, name, PATIENCE)
-        if isinstance(prefilled, str):
-            return [prefilled]
-        # With this, the consumer would report the producer's cache hits as its own.
-        prefilled["kv_transfer_params"].pop("remote_prefill_cached_tokens")
-        prefilled["kv_transfer_params"]["transfer_id"] = name
+    def _request(self, rng):
+        """Returns the outcomes."""
+        (habit,) = rng.choices(*zip(*HABITS.items()))
+        route = [side[-(rng.random() < _TO_REPLICA)] for side in self._sides.values()]
+        self._report.habits[habit] += 1
+        if route != [self._producer, self._consumer]:
+            self._report.habits["to a replica"] += 1
+        return getattr(self._client_of(route, rng), habit)()
 
-        def decode(count, patience=PATIENCE):
-            params, start = prefilled["kv_transfer_params"], time.monotonic()
-            reply = _ask(self._consumer, case.prompt, params, count, name, patience)
-            if isinstance(reply, str):
-                self._given_up.append((start, time.monotonic(), reply))
-                return reply
-            right = case._replace(
-                tokens=case.tokens[:count], logprobs=case.logprobs[:count]
-            )
-            if not pairs.is_right(reply, right):
-                return "wrong"
-            # The consumer has no prefix cache, so these tokens' KV was transferred.
-            loaded = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-            return "right" if loaded >= len(case.prompt) - 1 else "recomputed"
+    def _client_of(self, route, rng):
+        address = self._addresses.get(route[0])
+        return Client(route, address, self._cases, rng, self._given_up)
 
-        if habit == "abort":
-            decode(_LONG, patience=rng.uniform(0.005, 0.1))
-            return ["aborted"]
-        first = decode(_LONG if habit == "long" else _SHORT)
-        if habit != "retry":
-            return [first]
-        time.sleep(rng.uniform(0.2, 2))
-        return [first, f"{decode(_SHORT)} on retry"]
+    def _all_routes_serve(self, rng):
+        """Each has its own connections, and finds by itself that one has broken."""
+        routes = itertools.product(*self._sides.values())
+        ways = [False, False, bool(self._addresses)]
+        for route, at_once in itertools.product(routes, ways):
+            client = self._client_of(route, rng)
+            client.at_once = at_once
+            if client.plain() != ["right"]:
+                return False
+        return True
 
     # Faults
 
@@ -277,10 +275,7 @@ class Chaos:
         rng = random.Random(when)
         for what, holds in [
             ("blocks leaked", self._pools_are_whole),
-            (
-                "no service",
-                lambda: all(self._request(rng, "plain") == ["right"] for _ in range(3)),
-            ),
+            ("no service", lambda: self._all_routes_serve(rng)),
             ("blocks leaked", self._pools_are_whole),
         ]:
             try:
@@ -290,19 +285,10 @@ class Chaos:
                 break
 
     def _pools_are_whole(self):
-        return not any(e.metric("kv_cache_usage_perc") for e in self._engines.values())
+        return not any(e.metric("kv_cache_usage_perc") for e in self._all)
 
     def _count_preemptions(self, side):
         if side == "consumer":
             self._report.preemptions += int(
                 self._consumer.metric("num_preemptions_total")
             )
-
-
-def _ask(engine, prompt, params, count, name, patience):
-    try:
-        return engine.complete(prompt, params, count, name, patience)
-    except requests.ReadTimeout:
-        return "unanswered"
-    except requests.RequestException:
-        return "error"

@@ -171,8 +171,12 @@ class Engine:
         max_tokens=NEW_TOKENS,
         request_id=None,
         timeout=REQUEST_SECONDS,
+        **more,
     ):
-        """A greedy completion, with token ids and logprobs."""
+        """A greedy completion, with token ids and logprobs, and any more fields."""
+        if more.get("n", 1) > 1:
+            # vLLM refuses several samples at temperature 0.
+            more |= {"temperature": 1, "top_k": 1}
         body = {
             "prompt": prompt,
             "max_tokens": max_tokens,
@@ -185,7 +189,7 @@ class Engine:
         }
         reply = requests.post(
             f"{self.url}/v1/completions",
-            json=body,
+            json=body | more,
             headers={"X-Request-Id": request_id or uuid.uuid4().hex},
             timeout=timeout,
         )

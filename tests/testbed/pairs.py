@@ -1,41 +1,61 @@
 """Sends requests through a prefill and a decode engine, and judges the answers."""
 
+import contextlib
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.testbed.engines import wait_until
-from tests.testbed.models import NEW_TOKENS, random_prompt
+from tests.testbed.models import NEW_TOKENS
 
 
-def prefill(producer, prompt, request_id=None, with_id=False):
+def prefill(producer, prompt, request_id=None, with_id=False, **more):
     """Run the prefill leg, and return what a proxy passes to the decode leg.
 
     `with_id` gives both a `transfer_id`, which a stock push producer needs.
     """
     both = {"transfer_id": uuid.uuid4().hex} if with_id else {}
     params = both | {"do_remote_decode": True, "do_remote_prefill": False}
-    return both | producer.complete(prompt, params, 1, request_id)["kv_transfer_params"]
+    reply = producer.complete(prompt, params, 1, request_id, **more)
+    return both | reply["kv_transfer_params"]
 
 
 def disaggregate(
-    producer, consumer, prompt, decoy=None, max_tokens=NEW_TOKENS, with_id=False
+    producer, consumer, prompt, max_tokens=NEW_TOKENS, with_id=False, told=None, **more
 ):
-    """Both legs. With a decoy, the consumer is told that prompt instead."""
+    """Both legs, one after the other. The consumer may be told another prompt."""
     request_id = uuid.uuid4().hex
-    params = prefill(producer, prompt, request_id, with_id)
-    return consumer.complete(decoy or prompt, params, max_tokens, request_id)
+    params = prefill(producer, prompt, request_id, with_id, **more)
+    return consumer.complete(told or prompt, params, max_tokens, request_id, **more)
 
 
-def decoy_for(prompt):
-    """A prompt that only the original's KV can lead to the original's answer.
+def address(params):
+    """Of a prefill's reply, what a router can know of a push producer beforehand."""
+    known = ("remote_engine_id", "remote_host", "remote_port", "tp_size", "pp_size")
+    fixed = {"do_remote_prefill": True, "remote_request_id": "the router's"}
+    return {key: params[key] for key in known} | fixed
 
-    It keeps the last tokens, which the consumer computes itself.
-    """
-    return random_prompt(len(prompt) - 2, seed=uuid.uuid4().int) + prompt[-2:]
+
+def at_once(producer, consumer, address, prompt, told=None, name=None, **more):
+    """Both legs of a push together. The consumer may be told another prompt."""
+    name, leg = name or uuid.uuid4().hex, {"do_remote_decode": True}
+    with ThreadPoolExecutor(1) as pool:
+        prefilled = pool.submit(producer.complete, prompt, leg, 1, name, **more)
+        reply = consumer.complete(told or prompt, address, request_id=name, **more)
+        prefilled.result()
+    return reply
 
 
 def is_right(reply, case):
-    (choice,) = reply["choices"]
+    return are_right(reply, [case])
+
+
+def are_right(reply, cases):
+    """Whether a reply's choices answer these cases, in order."""
+    choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+    return all(_is_right_choice(*each) for each in zip(choices, cases, strict=True))
+
+
+def _is_right_choice(choice, case):
     logprobs = zip(choice["logprobs"]["token_logprobs"], case.logprobs, strict=True)
     return choice["token_ids"] == case.tokens and all(
         abs(got - wanted) < case.tolerance for got, wanted in logprobs
@@ -52,10 +72,15 @@ def assert_answers(ask, cases):
         assert not wrong, f"wrong answers when asked {how}; prompt lengths {wrong}"
 
 
-def assert_decoy_works(producer, consumer, **how):
-    case = producer.model.cases[-2]
-    reply = disaggregate(producer, consumer, case.prompt, decoy_for(case.prompt), **how)
-    assert is_right(reply, case), "the consumer did not use the producer's KV"
+@contextlib.contextmanager
+def receiving(engine, least):
+    """Meanwhile the engine skips that many tokens, because another sent their KV.
+
+    If its answers are right too, then that KV was transferred.
+    """
+    before = engine.tokens_received
+    yield
+    wait_until(lambda: engine.tokens_received - before >= least, "transferred KV", 10)
 
 
 def assert_released(producer, expired_before=0):
@@ -67,14 +92,10 @@ def assert_released(producer, expired_before=0):
 def assert_pair_works(producer, consumer, **how):
     """Answers equal transformers', come from transferred KV, and leak no block."""
     cases = producer.model.cases
-    received = consumer.tokens_received
     expired = producer.metric("nixl_num_kv_expired_reqs_total")
-    assert_answers(
-        lambda prompt: disaggregate(producer, consumer, prompt, **how), cases
-    )
-
     # The consumer may compute each prompt's last token itself.
-    least = 2 * sum(len(case.prompt) - 1 for case in cases)
-    wait_until(lambda: consumer.tokens_received - received >= least, "transferred KV")
-    assert_decoy_works(producer, consumer, **how)
+    with receiving(consumer, 2 * sum(len(case.prompt) - 1 for case in cases)):
+        assert_answers(
+            lambda prompt: disaggregate(producer, consumer, prompt, **how), cases
+        )
     assert_released(producer, expired)

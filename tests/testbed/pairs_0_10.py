@@ -1,9 +1,12 @@
 """Judges a pair on vLLM 0.10.2, which has no metrics for transfers."""
 
+import uuid
+
 import requests
 
 from tests.testbed import pairs
 from tests.testbed.engines import wait_until
+from tests.testbed.models import random_prompt
 
 
 def assert_released(producer):
@@ -29,7 +32,7 @@ def assert_pair_works(producer, consumer):
         return reply
 
     pairs.assert_answers(ask, producer.model.cases)
-    pairs.assert_decoy_works(producer, consumer)
+    assert_decoy_works(producer, consumer)
     assert_released(producer)
 
 
@@ -41,3 +44,19 @@ def error_of(ask, *args):
         assert error.response.status_code == 500
         return error.response.text
     raise AssertionError(f"the engine answered: {reply}")
+
+
+def decoy_for(prompt):
+    """A prompt that only the original's KV can lead to the original's answer.
+
+    It keeps the last tokens, which the consumer computes itself.
+    """
+    return random_prompt(len(prompt) - 2, seed=uuid.uuid4().int) + prompt[-2:]
+
+
+def assert_decoy_works(producer, consumer):
+    """This release does not count the KV that it receives, nor check its prompt."""
+    case, name = producer.model.cases[-2], uuid.uuid4().hex
+    params = pairs.prefill(producer, case.prompt, name)
+    reply = consumer.complete(decoy_for(case.prompt), params, request_id=name)
+    assert pairs.is_right(reply, case), "the consumer did not use the producer's KV"

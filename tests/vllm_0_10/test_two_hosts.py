@@ -7,7 +7,7 @@ import pytest
 from tests.testbed import pairs, provision
 from tests.testbed.engines import StartError
 from tests.testbed.hosts import Host
-from tests.testbed.pairs_0_10 import assert_pair_works
+from tests.testbed.pairs_0_10 import assert_pair_works, decoy_for
 from tests.testbed.two_hosts import (
     ON_THE_DRIVER,
     RAY,
@@ -42,7 +42,7 @@ def assert_both_ranks_prefill(producer, consumer):
                 lambda name: pairs.prefill(producer, case.prompt, name), names
             )
         for name, params in zip(names, legs):
-            decoy = pairs.decoy_for(case.prompt)
+            decoy = decoy_for(case.prompt)
             assert pairs.is_right(
                 consumer.complete(decoy, params, request_id=name), case
             )

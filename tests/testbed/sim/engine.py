@@ -25,6 +25,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl import (
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.v1.engine import core as engine_core
+from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.request import Request
 
 BLOCK_SIZE = 32
@@ -56,6 +57,29 @@ def sleep_mode():
     return patch.object(
         type(current_platform), "is_sleep_mode_available", lambda _: True
     )
+
+
+class _NoEncoder(Request):
+    """Its multimodal items are hashed, but there is no encoder to run them."""
+
+    num_encoder_inputs = 0
+
+
+def _identify(params, max_tokens, name, n=1):
+    sampling = SamplingParams(
+        n=n,
+        max_tokens=max_tokens,
+        ignore_eos=True,
+        extra_args={"kv_transfer_params": json.loads(json.dumps(params))},
+    )
+    return f"{name or uuid.uuid4().hex}-{uuid.uuid4().hex[:8]}", sampling
+
+
+def samples(n, params, max_tokens=4, name=None):
+    """What vLLM's front end makes of `n`: each sample's arguments for `add`."""
+    request_id, sampling = _identify(params, max_tokens, name, n)
+    parent = ParentRequest(Mock(request_id=request_id, params=sampling))
+    return [parent.get_child_info(index) for index in range(n)]
 
 
 @dataclass
@@ -179,7 +203,9 @@ class SimEngine:
                 self.stats.update({k: sum(values) for k, values in stats.data.items()})
             update(output)
             if stats := self.scheduler.connector.get_kv_connector_stats():
-                (self.quarantined_blocks,) = stats.data["quarantined_blocks"]
+                if gauge := stats.data.pop("quarantined_blocks", None):
+                    (self.quarantined_blocks,) = gauge
+                self.stats.update({k: sum(values) for k, values in stats.data.items()})
 
         self.scheduler.connector.update_connector_output = watched
 
@@ -193,13 +219,11 @@ class SimEngine:
 
     def submit(self, prompt, params=None, max_tokens=4, name=None, **fields):
         """Queue a request, with more fields. Both legs of one request share a name."""
-        reply = Reply(f"{name or uuid.uuid4().hex}-{uuid.uuid4().hex[:8]}", prompt)
-        sampling = SamplingParams(
-            max_tokens=max_tokens,
-            ignore_eos=True,
-            extra_args={"kv_transfer_params": json.loads(json.dumps(params))},
-        )
-        request = Request(
+        return self.add(prompt, *_identify(params, max_tokens, name), **fields)
+
+    def add(self, prompt, request_id, sampling, **fields):
+        reply = Reply(request_id, prompt)
+        request = _NoEncoder(
             request_id=reply.id,
             prompt_token_ids=list(prompt),
             sampling_params=sampling,
@@ -209,8 +233,6 @@ class SimEngine:
         )
         self._replies[reply.id] = reply
         self.core.add_request(request)
-        # They are in its hashes by now, and there is no encoder to run them.
-        request.mm_features = []
         return reply
 
     def abort(self, reply):

@@ -35,10 +35,10 @@ class Pair:
         end = time.monotonic() + seconds
         self.run_until(lambda: time.monotonic() > end)
 
-    def prefill(self, prompt, name=None):
+    def prefill(self, prompt, name=None, **fields):
         """The finished prefill leg."""
         params = {"do_remote_decode": True, "do_remote_prefill": False}
-        reply = self.producer.submit(prompt, params, 1, name)
+        reply = self.producer.submit(prompt, params, 1, name, **fields)
         self.run_until(lambda: reply.finish_reason)
         return reply
 
@@ -47,6 +47,11 @@ class Pair:
         name = prefilled.id.rpartition("-")[0]
         params = prefilled.params | changes
         return self.consumer.submit(prefilled.prompt, params, max_tokens, name)
+
+    def decode_early(self, prompt, name, **more):
+        """Queue a push's decode leg, as a router does that has had no reply yet."""
+        params = {"do_remote_prefill": True, "remote_request_id": name} | more
+        return self.consumer.submit(prompt, self.producer.address | params, name=name)
 
     def decode_while_lagging(self, prefilled, late):
         """Start the decode leg, and run until all but the late workers have its KV."""
@@ -65,6 +70,11 @@ class Pair:
         """The decode leg gives the right tokens from KV that it did not compute."""
         self.assert_right(reply, count)
         assert self.consumer.executor.first_computed[reply.id] == len(reply.prompt) - 1
+
+    def assert_computed(self, reply):
+        """The decode leg gives the right tokens, and has loaded no KV."""
+        self.assert_right(reply)
+        assert self.consumer.executor.first_computed[reply.id] == 0
 
     def assert_failed(self, reply):
         self.run_until(lambda: reply.finish_reason)

@@ -6,9 +6,10 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from stagewise.errors import StagewiseError
-from stagewise.verify.answers import distance
+from stagewise.verify.answers import Answer, distance
 from stagewise.verify.server import NEW_TOKENS, Server
 
 PASS, FAIL, UNKNOWN = "pass", "fail", "unknown"
@@ -20,10 +21,18 @@ LONG_PROMPT = 2500
 KEPT_TOKENS = 3
 # Well within the 30 s after which a lease would free the blocks anyway.
 RELEASE_SECONDS = 10
+# An engine counts a request just after it has answered.
+COUNT_SECONDS = 2
 
 _USAGE = "vllm:kv_cache_usage_perc"
 _EXPIRED = "vllm:nixl_num_kv_expired_reqs_total"
+_RECEIVED = "vllm:prompt_tokens_by_source_total external_kv_transfer"
 _FINISHED, _RUNNING = "vllm:request_success_total", "vllm:num_requests_running"
+_WRONG_KV = "The KV that arrived is not the prompt's."
+_RECOMPUTED = (
+    "The decoder recomputed the prompt. Check that it has a NIXL connector, and look "
+    "in its log for failed loads."
+)
 _WORDS = "river stone apple window garden silver horse cloud table music winter bread"
 
 
@@ -37,22 +46,35 @@ class Check:
 
 
 @dataclass(frozen=True)
-class _Trial:
-    """Distances from the decoder's own answer to a prompt.
+class _Decoy:
+    """Distances that show what the decoder did with a decoy and the prompt's KV.
 
     Attributes:
-        length: The prompt's tokens.
-        split: Of the disaggregated answer.
-        decoy: Of the answer to a decoy, given the prompt's KV.
-        control: Of the decoder's own answer to the decoy.
-        recomputed: Between those two answers to the decoy.
+        misled: Of that answer from the decoder's own to the prompt.
+        control: Between the decoder's own answers to the decoy and to the prompt.
+        recomputed: Of that answer from the decoder's own to the decoy.
+    """
+
+    misled: float
+    control: float
+    recomputed: float
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """One prompt.
+
+    Attributes:
+        length: Its tokens.
+        offered: How many of them the prefill engine offered KV for.
+        split: The distance of the disaggregated answer from the decoder's own.
+        decoy: None if the pair checks prompts, and so would see through one.
     """
 
     length: int
+    offered: int
     split: float
-    decoy: float
-    control: float
-    recomputed: float
+    decoy: _Decoy | None
 
 
 def prove(
@@ -63,25 +85,29 @@ def prove(
     first, *others = (_prompts(decode, min(length, room)) for length in PROMPT_LENGTHS)
     _nudge(prefill)
     before, sent = prefill.metrics(), prefill.completions
+    counted, asked = decode.metrics(), decode.completions
     held: list[float] = []
 
     def trial(prompts: tuple[list[int], list[int]], watch: bool = False) -> _Trial:
         prompt, decoy = prompts
-        own, control = (decode.answer(each, _name()) for each in (prompt, decoy))
-        answers = []
-        for told in (prompt, decoy):
+
+        def disaggregate(told: list[int]) -> tuple[Answer, dict[str, Any]]:
             params = prefill.prefill(prompt, name := _name())
             if watch:
                 held.append(prefill.metrics().get(_USAGE, 0))
-            answers.append(decode.answer(told, name, params))
-        split, misled = answers
-        return _Trial(
-            length=len(prompt),
-            split=distance(own, split),
-            decoy=distance(own, misled),
-            control=distance(own, control),
-            recomputed=distance(control, misled),
-        )
+            return decode.answer(told, name, params), params
+
+        own = decode.answer(prompt, _name())
+        split, params = disaggregate(prompt)
+        decoyed = None
+        if not params.get("remote_input_proof"):
+            control, (misled, _) = decode.answer(decoy, _name()), disaggregate(decoy)
+            decoyed = _Decoy(
+                distance(own, misled), distance(own, control), distance(control, misled)
+            )
+        offered = params.get("remote_num_tokens")
+        offered = offered if isinstance(offered, int) else len(prompt)
+        return _Trial(len(prompt), offered, distance(own, split), decoyed)
 
     try:
         report("Sending one prompt")
@@ -99,10 +125,16 @@ def prove(
         if error.code not in ("refused", "no-connector", "timeout"):
             raise
         return [Check("answers", FAIL, f"{str(error)[0].upper()}{str(error)[1:]}")]
+    if decoys := [trial.decoy for trial in trials if trial.decoy]:
+        transfer = _judge_decoys(decoys, tolerance)
+    elif any(trial.split > tolerance for trial in trials):
+        transfer = Check("transfer", FAIL, _WRONG_KV)
+    else:
+        transfer = _judge_count(decode, counted, asked, trials)
     report("Waiting for the prefill engine's blocks")
     return [
         _judge_answers(trials, tolerance),
-        _judge_transfer(trials, tolerance),
+        transfer,
         _judge_release(prefill, before, sent, max(held)),
     ]
 
@@ -150,18 +182,52 @@ def _judge_answers(trials: list[_Trial], tolerance: float) -> Check:
     )
 
 
-def _judge_transfer(trials: list[_Trial], tolerance: float) -> Check:
-    # A decoy tells something only if its own answer is not the prompt's.
-    telling = [trial for trial in trials if trial.control > 2 * tolerance]
-    if any(trial.recomputed <= tolerance for trial in telling):
+def _judge_count(
+    decode: Server, before: dict[str, float], asked: int, trials: list[_Trial]
+) -> Check:
+    """Right answers from KV that the decoder did not compute prove the transfer."""
+    if _RECEIVED not in before:
+        detail = "The decoder has no /metrics. Drop --disable-log-stats."
+        return Check("transfer", UNKNOWN, detail)
+    # It computes each prompt's last token itself.
+    least = sum(trial.offered - 1 for trial in trials)
+    deadline = time.monotonic() + COUNT_SECONDS
+    while True:
+        try:
+            now = decode.metrics()
+        except StagewiseError as error:
+            return Check("transfer", UNKNOWN, f"Cannot read the count: {error}")
+        received = now.get(_RECEIVED, 0) - before[_RECEIVED]
+        if received >= least or time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    if received < least:
+        return Check("transfer", FAIL, _RECOMPUTED)
+    if _has_other_traffic(before, now, decode.completions - asked):
         return Check(
             "transfer",
-            FAIL,
-            "The decoder recomputed the prompt. Check that it has a NIXL connector, "
-            "and look in its log for failed loads.",
+            UNKNOWN,
+            "Other requests use the decoder, so the KV that it received cannot be "
+            "told apart. Run it again with no traffic.",
         )
-    if any(trial.decoy > tolerance for trial in trials):
-        return Check("transfer", FAIL, "The KV that arrived is not the prompt's.")
+    detail = f"The decoder answered from {received:.0f} tokens of KV that it received."
+    return Check("transfer", PASS, detail)
+
+
+def _has_other_traffic(
+    before: dict[str, float], now: dict[str, float], ours: int
+) -> bool:
+    finished = now.get(_FINISHED, 0) - before.get(_FINISHED, 0)
+    return bool(before.get(_RUNNING) or now.get(_RUNNING) or finished > ours)
+
+
+def _judge_decoys(decoys: list[_Decoy], tolerance: float) -> Check:
+    # A decoy tells something only if its own answer is not the prompt's.
+    telling = [decoy for decoy in decoys if decoy.control > 2 * tolerance]
+    if any(decoy.recomputed <= tolerance for decoy in telling):
+        return Check("transfer", FAIL, _RECOMPUTED)
+    if any(decoy.misled > tolerance for decoy in decoys):
+        return Check("transfer", FAIL, _WRONG_KV)
     if not telling:
         detail = "The model answers the decoys as it does the prompts. Run it again."
         return Check("transfer", UNKNOWN, detail)
@@ -189,9 +255,8 @@ def _judge_release(
             break
         time.sleep(0.25)
 
-    finished = now.get(_FINISHED, 0) - before.get(_FINISHED, 0)
-    is_busy = before.get(_RUNNING) or now.get(_RUNNING)
-    if is_busy or finished > prefill.completions - sent or held <= before[_USAGE]:
+    is_busy = _has_other_traffic(before, now, prefill.completions - sent)
+    if is_busy or held <= before[_USAGE]:
         return Check(
             "release",
             UNKNOWN,

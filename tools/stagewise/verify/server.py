@@ -83,14 +83,19 @@ class Server:
             raise self._not_vllm("its completion") from None
 
     def metrics(self) -> dict[str, float]:
-        """Its metrics, each summed over its labels. Empty if it has none."""
+        """Its metrics, each summed over its labels. Empty if it has none.
+
+        One that has a `source` is also given for each, as `NAME SOURCE`.
+        """
         totals: dict[str, float] = {}
         try:
             for family in text_string_to_metric_families(
                 self._call("GET", "/metrics").text
             ):
                 for sample in family.samples:
-                    totals[sample.name] = totals.get(sample.name, 0) + sample.value
+                    by_source = f"{sample.name} {sample.labels.get('source')}"
+                    for name in (sample.name, by_source):
+                        totals[name] = totals.get(name, 0) + sample.value
         except (Refused, ValueError):
             return {}
         return totals

@@ -28,14 +28,17 @@ class Registration(_Required, total=False):
         remote_engine_id: With the other `remote_` fields, the producer.
         decode_pp_size: With `decode_pp_rank` and `decode_tp_rank`, which worker asks.
             A consumer that does not say has one stage, and speaks for all its ranks.
+        decode_instance_id: The consumer's process, as its engine id may repeat.
         prefill_request_id: The producer's id for the prefill, if it has replied.
         num_tokens: How many tokens the consumer expects.
+        input_proof: What they must come from, unless the consumer has checked that.
         paired_by_request_id: Whether `transfer_id` is made up, not the router's.
         needs_window_backoff: Whether the prefill has to stop a token short.
         registration_timeout: Given by a consumer that repeats its registration for
             as long as it waits.
         cancel: Why the consumer wants no KV. It has all in its cache, or the request
-            ended before it could register, or it has given up since.
+            ended before it could register, or it has given up since, or a worker
+            has said that the prefill had another input.
 
     """
 
@@ -47,12 +50,14 @@ class Registration(_Required, total=False):
     decode_pp_size: int
     decode_pp_rank: int
     decode_tp_rank: int
+    decode_instance_id: str
     prefill_request_id: str
     num_tokens: int
+    input_proof: str
     paired_by_request_id: bool
     needs_window_backoff: bool
     registration_timeout: float
-    cancel: Literal["cached", "aborted", "failed"]
+    cancel: Literal["cached", "aborted", "failed", "other_input"]
 
 
 # A producer starts no write on an older registration, if its consumer repeats it.
@@ -73,5 +78,7 @@ def decode(notif: bytes) -> Registration:
 
 def push_key(registration: Registration) -> str:
     """Names a decode request on a status board. Its id alone may repeat elsewhere."""
-    engine_id, request_id = registration["decode_engine_id"], registration["request_id"]
-    return f"push {engine_id} {request_id} {registration['transfer_id']}"
+    host, port = registration["decode_host"], registration["decode_port"]
+    return (
+        f"push {host} {port} {registration['request_id']} {registration['transfer_id']}"
+    )

@@ -32,8 +32,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.side_channel impor
     loopback_hint,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board import (
+    ENDS,
     FAILED,
-    SENT,
+    OTHER_INPUT,
     WAITING,
     Answer,
     BoardReader,
@@ -55,6 +56,8 @@ _STALLED_AFTER_ABORT_S = 10.0
 
 # A request that its client has given up on is no failure to count.
 ABORTED = "aborted"
+# A request that is to be computed here, whatever the failure policy.
+INPUT_MISMATCH = "input_mismatch"
 _REFUSED = (
     "The producer has failed to write, or no longer holds this request's KV; see its "
     "log. To retry a request, repeat its prefill too."
@@ -262,10 +265,12 @@ class PushReceiver:
         """Repeat a registration, or cancel it if we have given up."""
         # Without a board, only its write can tell us that a worker has finished.
         can_see_end = all(name in self._reader.addresses for name in push.writers)
-        if push.state is AwaitedState.FAILED and can_see_end:
-            self._cancel(agent, push.registration)
-        else:
+        if push.state is not AwaitedState.FAILED or not can_see_end:
             self.tell(agent, push.registration)
+        elif push.cause == INPUT_MISMATCH:
+            self.tell(agent, push.registration | {"cancel": "other_input"})
+        else:
+            self._cancel(agent, push.registration)
 
     def _record(self, answer: Answer, now: float) -> None:
         """Take note of what a worker's board says."""
@@ -281,11 +286,13 @@ class PushReceiver:
                 for other in self.pushes.values():
                     if answer.peer in other.writers:
                         other.cause = other.cause or "peer_disconnected"
-        elif answer.state in (SENT, FAILED):
+        elif answer.state in ENDS:
             del push.writers[answer.peer]
             push.last_progress = now
             if answer.state == FAILED:
                 push.cause = push.cause or "push_refused"
+            elif answer.state == OTHER_INPUT:
+                push.cause = push.cause or INPUT_MISMATCH
         elif answer.state >= WAITING and answer.state != writer.posted:
             push.writers[answer.peer] = _Writer(answer.state, now)
 

@@ -10,20 +10,19 @@ more will be written.
 import enum
 import math
 import threading
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm.distributed.kv_transfer.checks.input_proof import proves
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.messages import (
     REGISTRATION_LEASE_S,
     Registration,
     push_key,
 )
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.request_ids import (
-    prompt_index,
-)
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board import (
     FAILED,
+    OTHER_INPUT,
     SENT,
     WAITING,
     StatusBoard,
@@ -33,6 +32,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
 REVIEW_INTERVAL_S = 0.1
 # How long (s) to keep a registration whose consumer would not hear of its end.
 _UNWATCHED_TTL_S = 480.0
+# How long (s) a registration waits for its own prefill to arrive, when one with
+# the same id and another input is ready.
+_OWN_PREFILL_WAIT_S = 0.5
 # Duplicate registrations trail the first by a few steps, so this is ample.
 _MAX_CLOSED = 65536
 
@@ -63,6 +65,7 @@ class _Claim:
 
     key: str
     first: Registration
+    arrived_at: float
     expected_at: float
     by_rank: dict[tuple[int, int | None], tuple[Registration, float]] = field(
         default_factory=dict
@@ -72,12 +75,19 @@ class _Claim:
         rank = registration.get("decode_pp_rank", 0), registration.get("decode_tp_rank")
         self.by_rank[rank] = registration, now
 
-    def names(self, request_id: str, transfer_id: str) -> bool:
-        """Whether it asks for this prefill."""
+    def names(self, request_id: str, push: "_Push") -> bool:
+        """Whether it asks for this prefill, going by ids that clients can repeat."""
         if exact := self.first.get("prefill_request_id"):
             return exact == request_id
-        return self.first["transfer_id"] == transfer_id and (
-            prompt_index(self.first["request_id"]) == prompt_index(request_id)
+        return self.first["transfer_id"] == push.transfer_id
+
+    def owns(self, request_id: str, push: "_Push") -> bool:
+        """Whether it asks for this prefill, and nothing shows their inputs differ."""
+        proof = self.first.get("input_proof")
+        return self.names(request_id, push) and (
+            proof is None
+            or not push.input_digests
+            or proves(proof, *push.input_digests)
         )
 
     def is_waiting(self, stage: int, rank: int, now: float) -> bool:
@@ -94,6 +104,7 @@ class _Push:
     transfer_id: str
     state: PushState = PushState.COMPUTING
     num_tokens: int | None = None
+    input_digests: Sequence[bytes] = ()
     blocks: Any = ()
     claim: _Claim | None = None
     # The decode stages still to write. None until the handshake has shown them.
@@ -154,6 +165,12 @@ class PushSender:
             for request_id in dropped:
                 self.close(request_id)
 
+    def note_inputs(self, digests: Mapping[str, Sequence[bytes]]) -> None:
+        """Take the input digests of prefills that `on_step` has just announced."""
+        with self._lock:
+            for request_id in digests.keys() & self._pushes.keys():
+                self._pushes[request_id].input_digests = digests[request_id]
+
     def add_prefill(
         self, request_id: str, blocks: Any, transfer_id: str
     ) -> list[Write]:
@@ -161,9 +178,7 @@ class PushSender:
         with self._lock:
             push = self._pushes.setdefault(request_id, _Push(transfer_id))
             push.blocks = blocks
-            claims = [
-                c for c in self._waiting.values() if c.names(request_id, transfer_id)
-            ]
+            claims = [c for c in self._waiting.values() if c.owns(request_id, push)]
             if not claims:
                 self._set_state(request_id, PushState.UNCLAIMED)
                 return []
@@ -184,18 +199,21 @@ class PushSender:
                 return self._follow(request_id, registration, now)
             claim = self._waiting.pop(key, None)
             if claim is None or cancel:
-                claim = _Claim(key, registration, now)
+                claim = _Claim(key, registration, now, now)
             claim.add(registration, now)
+            if cancel == "other_input":
+                # The consumer's other ranks must find the same cause here.
+                self._board.post(key, OTHER_INPUT)
             is_exact = "prefill_request_id" in registration
             # After a failure, the prefill of the same transfer_id may be a retry's.
             if is_exact or cancel != "failed":
                 for request_id in self._unclaimed:
-                    if claim.names(request_id, self._pushes[request_id].transfer_id):
+                    if claim.owns(request_id, self._pushes[request_id]):
                         return self._open(request_id, claim)
             if cancel:
                 self._refuse(key, FAILED)
             # So may one that finishes later.
-            if is_exact or cancel in (None, "cached"):
+            if is_exact or cancel in (None, "cached", "other_input"):
                 self._waiting[key] = claim
             return []
 
@@ -294,17 +312,16 @@ class PushSender:
             if not self._waiting or now < self._next_review:
                 return []
             self._next_review = now + REVIEW_INTERVAL_S
-            coming: dict[str, list[str]] = {}
+            by_transfer_id: dict[str, list[str]] = {}
             for request_id, push in self._pushes.items():
-                if push.state is PushState.COMPUTING:
-                    coming.setdefault(push.transfer_id, []).append(request_id)
+                by_transfer_id.setdefault(push.transfer_id, []).append(request_id)
             for key, claim in list(self._waiting.items()):
-                first, transfer_id = claim.first, claim.first["transfer_id"]
+                first = claim.first
                 is_watched = "registration_timeout" in first and self._board.address
-                exact = self._pushes.get(first.get("prefill_request_id", ""))
-                if (exact and exact.state is PushState.COMPUTING) or any(
-                    claim.names(r, transfer_id) for r in coming.get(transfer_id, ())
-                ):
+                named = self._unpaired(claim, by_transfer_id)
+                if self._refuse_other_input(claim, named, now):
+                    del self._waiting[key]
+                elif named:
                     claim.expected_at = now
                     self._board.post(key, WAITING + self._num_steps % (256 - WAITING))
                 elif "prefill_request_id" in first or now - claim.expected_at > (
@@ -315,6 +332,35 @@ class PushSender:
                     if "cancel" not in first:
                         ended.append(first)
         return ended
+
+    def _unpaired(
+        self, claim: _Claim, by_transfer_id: Mapping[str, list[str]]
+    ) -> dict[str, _Push]:
+        """The prefills that a claim names, and that no other has taken."""
+        exact = claim.first.get("prefill_request_id")
+        ids = [exact] if exact else by_transfer_id.get(claim.first["transfer_id"], [])
+        pushes = ((each, self._pushes.get(each)) for each in ids)
+        return {each: push for each, push in pushes if push and push.claim is None}
+
+    def _refuse_other_input(
+        self, claim: _Claim, named: Mapping[str, _Push], now: float
+    ) -> bool:
+        """If a claim's only prefills have other inputs, end it and free one of them.
+
+        That one may be another client's. If so, that client will in turn find this
+        claim's prefill, and both compute their own prompts.
+        """
+        finished = next((each for each in named if each in self._unclaimed), None)
+        if (
+            finished is None
+            or now - claim.arrived_at < _OWN_PREFILL_WAIT_S
+            or any(claim.owns(*each) for each in named.items())
+        ):
+            return False
+        self._board.post(claim.key, OTHER_INPUT)
+        claim.first = claim.first | {"cancel": "other_input"}
+        self._open(finished, claim)
+        return True
 
     def _open(self, request_id: str, claim: _Claim) -> list[Write]:
         push = self._pushes[request_id]

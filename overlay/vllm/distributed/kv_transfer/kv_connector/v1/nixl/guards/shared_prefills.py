@@ -7,43 +7,50 @@ from vllm.v1.request import Request, RequestStatus
 _LOADING = (RequestStatus.WAITING, RequestStatus.WAITING_FOR_REMOTE_KVS)
 
 
+def is_extra_sample(request: Request) -> bool:
+    """Whether it is a sample of a request with `n > 1`, and not the first."""
+    return bool((request.kv_transfer_params or {}).get("sample_index"))
+
+
 class SharedPrefills:
     """Tracks the unfinished requests that name each remote prefill.
 
-    The samples of a request with `n > 1` all carry the same `kv_transfer_params`,
-    but the producer frees its blocks after one round of notifications. So only
-    the first request reads. The others wait for it, then take the prompt from
-    the local prefix cache or compute it.
+    The producer frees its blocks after one round of notifications, so only one
+    request may read them. The others wait for it, then take the prompt from the
+    local prefix cache or compute it.
+
+    Of the samples of a request with `n > 1`, that is the first, even if data
+    parallelism puts it on another engine. Nor does any other offer its own KV.
     """
 
     def __init__(self) -> None:
         self._readers: dict[str, Request] = {}
-        self._prefill_by_reader: dict[str, str] = {}
+        self._keys_by_reader: dict[str, list[str]] = {}
         self._reader_by_follower: dict[str, Request] = {}
 
-    def add(self, request: Request, prefill: object = None) -> None:
-        """Register a new request. One that must not read stops asking to.
-
-        Args:
-            request: The request.
-            prefill: What names its prefill, if `remote_request_id` does not.
-
-        """
+    def add(self, request: Request) -> None:
+        """Register a new request. One that must not read stops asking to."""
         params = request.kv_transfer_params or {}
-        if not (params.get("do_remote_prefill") and params.get("remote_request_id")):
+        # A sample's id is its index and its parent's id.
+        siblings = f"samples of {request.request_id.partition('_')[2]}"
+        if is_extra_sample(request):
+            flags = {"do_remote_prefill": False, "do_remote_decode": False}
+            self._follow(request, siblings, flags)
             return
-        prefill = prefill or params["remote_request_id"]
-        key = repr((params.get("remote_engine_id"), prefill))
-        reader = self._readers.setdefault(key, request)
-        if reader is request:
-            self._prefill_by_reader[request.request_id] = key
-        else:
-            self._reader_by_follower[request.request_id] = reader
-            request.kv_transfer_params = params | {"do_remote_prefill": False}
+        if "sample_index" in params:
+            self._lead(request, siblings)
+        # Until a push's prefill has replied, `remote_request_id` may name several.
+        if params.get("do_remote_prefill") and params.get("remote_block_ids"):
+            prefill = params.get("remote_engine_id"), params.get("remote_request_id")
+            if repr(prefill) in self._readers:
+                self._follow(request, repr(prefill), {"do_remote_prefill": False})
+            elif prefill[1]:
+                self._lead(request, repr(prefill))
 
     def follows(self, request: Request) -> bool:
-        """Whether another request reads this one's remote prefill."""
-        return request.request_id in self._reader_by_follower
+        """Whether it leaves the reading to another, but may offer its own KV."""
+        is_follower = request.request_id in self._reader_by_follower
+        return is_follower and not is_extra_sample(request)
 
     def must_wait(self, request: Request) -> bool:
         """Whether another request is still loading this one's prompt."""
@@ -53,4 +60,14 @@ class SharedPrefills:
     def remove(self, request: Request) -> None:
         """Forget a finished request."""
         self._reader_by_follower.pop(request.request_id, None)
-        self._readers.pop(self._prefill_by_reader.pop(request.request_id, ""), None)
+        for key in self._keys_by_reader.pop(request.request_id, ()):
+            self._readers.pop(key, None)
+
+    def _lead(self, request: Request, key: str) -> None:
+        self._readers[key] = request
+        self._keys_by_reader.setdefault(request.request_id, []).append(key)
+
+    def _follow(self, request: Request, key: str, flags: dict[str, bool]) -> None:
+        request.kv_transfer_params = (request.kv_transfer_params or {}) | flags
+        if reader := self._readers.get(key):
+            self._reader_by_follower[request.request_id] = reader

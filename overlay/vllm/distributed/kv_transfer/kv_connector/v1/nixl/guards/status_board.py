@@ -19,7 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # The states. Those from WAITING up all mean the same, and count the steps taken.
-UNKNOWN, HELD, SENT, FAILED, WAITING = range(5)
+UNKNOWN, HELD, SENT, FAILED, OTHER_INPUT, WAITING = range(6)
+# How a push can end. The last says that its prefill had another prompt.
+ENDS = (SENT, FAILED, OTHER_INPUT)
 
 # Peers rely on these two.
 _BUCKETS, _SLOTS = 16384, 16
@@ -65,7 +67,7 @@ class StatusBoard:
         self.address = _register(agent, backends, self._table).ctypes.data
 
     def post(self, key: str, state: int) -> None:
-        """Set a key's state. SENT and FAILED are final, and in time are dropped."""
+        """Set a key's state. The `ENDS` are final, and in time are dropped."""
         bucket, tag = _locate(key)
         with self._lock:
             if key in self._ended:
@@ -76,7 +78,7 @@ class StatusBoard:
                     return
                 self._places[key] = bucket, row.index(0)
             self._table[self._places[key]] = tag | state
-            if state in (SENT, FAILED):
+            if state in ENDS:
                 self._ended[key] = None
                 if len(self._ended) > _MAX_ENDED:
                     self.remove(next(iter(self._ended)))
