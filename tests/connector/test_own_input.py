@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import (
 )
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.renderers.base import BaseRenderer
 
 MISMATCHES = "failure:input_mismatch"
 TURNS = {"bidirectional_kv_xfer": True, "kv_recompute_threshold": 0}
@@ -119,6 +121,16 @@ def test_all_that_changes_kv_counts(pair, mode):
         engines.assert_released(prefilled)
         engines.run_until(lambda: reply.finish_reason)  # noqa: B023
         assert engines.consumer.executor.first_computed[reply.id] == 99
+
+
+@pytest.mark.parametrize("role", [None, "kv_both"])
+def test_media_are_hashed_and_not_numbered_where_kv_moves(start, role):
+    """With both of vLLM's caches off, each engine's first image has the same id."""
+    renderer = Mock(config=start("1x1", role=role, enable_prefix_caching=False).config)
+    renderer.model_config.multimodal_config.mm_processor_cache_gb = 0
+    items = Mock(get_all_counts=lambda: {"image": 1})
+    ids = BaseRenderer._process_mm_uuids(renderer, {}, items, {}, "first")
+    assert ids == ({} if role else {"image": ["first-image-0"]})
 
 
 def test_a_decoder_without_media_when_both_legs_are_sent_at_once(pair):

@@ -150,6 +150,17 @@ def test_beside_nixl(start, nixl):
     assert start("4x1").serve(prompt) == WHOLE
 
 
+@pytest.mark.parametrize("nixl", [0, 1], ids=["nixl-first", "store-first"])
+def test_beside_nixl_another_prompts_kv_is_not_stored(start, nixl):
+    pair = Pair(start("1x1", nixl=nixl), start("1x2", nixl=nixl))
+    prefilled = pair.prefill(new_prompt(LENGTH))
+    prefilled.prompt = new_prompt(LENGTH)
+    pair.assert_computed(pair.decode(prefilled))
+    pair.assert_drained()
+    pair.consumer.settle()
+    assert start("2x1").serve(prefilled.prompt) == WHOLE
+
+
 def test_beside_nixl_each_keeps_its_failure_policy(start, folder):
     pair = Pair(start("1x2", nixl=0), start("1x2:1,5", nixl=0))
     prompt = new_prompt(LENGTH)
