@@ -49,7 +49,7 @@ def mode(request):
 def engines(launch_shared, mode, chat_args):
     """A producer with stages, and a decoder with two data-parallel engines."""
     args = [*CACHING, *chat_args]
-    producer = launch_shared("1x2", mode=mode, args=args)
+    producer = launch_shared("1x2", role="kv_producer", mode=mode, args=args)
     consumer = launch_shared("1x1", mode=mode, args=[*args, "-dp=2"])
     with producer, consumer:
         yield producer.wait(), consumer.wait()
@@ -57,9 +57,7 @@ def engines(launch_shared, mode, chat_args):
 
 @pytest.fixture
 def cases(engines):
-    """Afterwards the producer has all its blocks, and has waited out no lease."""
-    yield engines[0].model.cases
-    pairs.assert_released(engines[0])
+    return engines[0].model.cases
 
 
 def fresh():
@@ -91,6 +89,7 @@ def test_legs_with_different_prompts(engines, cases):
         for _ in range(2):
             assert pairs.is_right(consumer.complete(case.prompt, **cache), case)
     wait_until(lambda: mismatches(consumer) == counted + len(cases), "the count")
+    pairs.assert_released(engines[0])
 
 
 def chat(engine, params, count, path="", **body):
@@ -129,6 +128,7 @@ def test_tools_whose_keys_come_in_two_orders(engines, cases):
         with pairs.receiving(engines[1], transferred):
             reply = ask(engines[1], params, models.NEW_TOKENS, names)
         assert said(reply) == [words(case.tokens)]
+    pairs.assert_released(engines[0])
 
 
 def test_a_list_of_prompts(engines, cases, mode):
@@ -141,12 +141,14 @@ def test_a_list_of_prompts(engines, cases, mode):
     if mode == "push":
         reply = pairs.at_once(*engines, address(engines), prompts, **fresh())
         assert pairs.are_right(reply, chosen)
+    pairs.assert_released(engines[0])
 
 
 def test_a_list_that_the_decoder_rejects_is_freed(engines, cases):
     prompts = [case.prompt for case in cases[1:4]]
     with pytest.raises(requests.HTTPError, match="400"):
         pairs.disaggregate(*engines, prompts, max_tokens=5000)
+    pairs.assert_released(engines[0])
 
 
 def test_a_batch_of_chats(engines, cases):
@@ -157,6 +159,7 @@ def test_a_batch_of_chats(engines, cases):
     with pairs.receiving(engines[1], sum(len(case.prompt) - 1 for case in chosen)):
         reply = chat(engines[1], params, models.NEW_TOKENS, **body, **fresh())
     assert said(reply) == [words(case.tokens) for case in chosen]
+    pairs.assert_released(engines[0])
 
 
 @pytest.mark.parametrize("n", [2, 5])
@@ -169,6 +172,7 @@ def test_samples(engines, cases, mode, n):
     if mode == "push":
         reply = pairs.at_once(*engines, address(engines), case.prompt, n=n, **fresh())
         assert pairs.are_right(reply, [case] * n)
+    pairs.assert_released(engines[0])
 
 
 def test_clients_that_repeat_a_request_id(engines, cases, mode):
@@ -188,6 +192,7 @@ def test_clients_that_repeat_a_request_id(engines, cases, mode):
         case = cases[-2]
         reply = pairs.at_once(*engines, where, unlike(case), case.prompt, **fresh())
         assert pairs.is_right(reply, case)
+    pairs.assert_released(engines[0])
 
 
 def test_a_history_that_changes_between_turns(launch):

@@ -36,7 +36,8 @@ def test_a_stock_push_producer(launch, stagewise):
     assert stagewise("verify", "--prefill", producer.url, "--decode", whole.url)[0] == 0
 
     case = producer.model.cases[-1]
-    assert pairs.is_right(pairs.disaggregate(producer, whole, case.prompt), case)
+    address = pairs.address(pairs.prefill(producer, [5, 6], with_id=True))
+    assert pairs.is_right(pairs.at_once(producer, whole, address, case.prompt), case)
     assert "unless the router sets transfer_id" in whole.log
     with pytest.raises(requests.HTTPError, match="500"):
         pairs.disaggregate(producer, staged.wait(), case.prompt, with_id=True)
