@@ -70,6 +70,7 @@ def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
     pairs.assert_released(producer)
 
 
+@pytest.mark.slow
 def test_a_pooling_model_whose_stages_hold_unequal_kinds(launch, tmp_path):
     """vllm#23883: Gemma 2's 42 layers split 11 + 10 and 10 + 11."""
     args = models.pooling_args(tmp_path)

@@ -24,6 +24,7 @@ def test_an_engine_that_spans_hosts_on_either_side(across, launch, mode):
     assert_store_variables(spanning)
 
 
+@pytest.mark.slow
 def test_store_variables_reach_data_parallel_actors(across):
     args = ["-dp=2", "-dpl=1", "-dpb=ray", "-dpa={head}", "-asc=1", REPORTING]
     engine = across("1x1", role=None, env=ON_THE_DRIVER, args=args).wait()
