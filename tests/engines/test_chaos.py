@@ -45,5 +45,6 @@ def test_chaos(tmp_path, capsys, mode, count, faults):
 )
 def test_chaos_fails_without_a_guard(tmp_path, guard, mode, faults, violation):
     tree = trees.patched_tree(without=[guard])
-    report = Chaos(tmp_path, mode, tree=tree).run(150, faults)
+    # The patches for a decoder with stages require these, so they are left out too.
+    report = Chaos(tmp_path, mode, ("1x2:2,4", "1x1"), tree).run(150, faults)
     assert violation in str(report.violations)
