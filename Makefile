@@ -11,7 +11,7 @@ WORK ?= work$(filter-out -$(NEWEST),-$(VLLM))
 BIN := .venv/bin
 TOOLS := .venv/.ready
 export PYTHONPATH := tools
-TESTBED := $(BIN)/python -m tests.testbed
+TESTBED := $(BIN)/python -m testbed
 MARKS := not slow
 
 .NOTPARALLEL:

@@ -12,8 +12,8 @@ from benchmarks import report
 from benchmarks.results import Comparison, Result, Skipped
 from benchmarks.settings import MODEL_VARIABLE, PACKAGES_VARIABLE
 from stagewise.errors import StagewiseError
-from tests.testbed import demo, provision, sandbox, trees
-from tests.testbed.cache import CHECKOUT, SetupError, progress
+from testbed import demo, provision, sandbox, trees
+from testbed.cache import CHECKOUT, SetupError, progress
 
 NAMES = [
     "serving",

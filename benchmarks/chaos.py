@@ -4,8 +4,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.testbed import provision
-from tests.testbed.chaos import Chaos
+from testbed import provision
+from testbed.chaos import Chaos
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.results import Comparison, Effort
 from benchmarks.service import Service, measure, starts
-from tests.testbed import models
-from tests.testbed.engines import Engine
+from testbed import models
+from testbed.engines import Engine
 
 
 def _prompts(length: int, turn: int) -> list[list[int]]:

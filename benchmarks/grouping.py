@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.results import Comparison, Effort, Result
-from tests.testbed.sim.engine import SimEngine
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import new_prompt
-from tests.testbed.sim.planner import Planner
+from testbed.sim.engine import SimEngine
+from testbed.sim.model import Model
+from testbed.sim.pair import new_prompt
+from testbed.sim.planner import Planner
 from vllm.distributed.utils import get_pp_indices
 from vllm.v1.core.pp_group_search import MAX_GROUPS
 from vllm.v1.outputs import ModelRunnerOutput

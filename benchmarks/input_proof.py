@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from benchmarks.results import Comparison, Effort, interleave
-from tests.testbed.sim.engine import SimEngine
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.engine import SimEngine
+from testbed.sim.model import Model
+from testbed.sim.pair import new_prompt
 from vllm import SamplingParams
 from vllm.v1.request import Request
 

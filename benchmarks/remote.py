@@ -8,10 +8,10 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tests.testbed.engines import kill_tree
+from testbed.engines import kill_tree
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["benchmarks.rig", "tests.testbed.sim.warm"])
+_CONTEXT.set_forkserver_preload(["benchmarks.rig", "testbed.sim.warm"])
 _ANSWER_SECONDS = 600
 
 

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from benchmarks import traffic
-from tests.testbed.sim import model as toy
-from tests.testbed.sim.engine import SimEngine, run_until
+from testbed.sim import model as toy
+from testbed.sim.engine import SimEngine, run_until
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.worker import utils as worker_utils
 

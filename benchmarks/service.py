@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.results import Effort, interleave
-from tests.testbed import models, pairs
-from tests.testbed.engines import process_tree, wait_until
+from testbed import models, pairs
+from testbed.engines import process_tree, wait_until
 
 _STARTS = 6
 NEW_TOKENS = 16

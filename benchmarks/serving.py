@@ -14,8 +14,8 @@ from typing import Any
 
 from benchmarks.results import Comparison, Effort, Result
 from benchmarks.service import Service, measure, starts
-from tests.testbed import models, provision
-from tests.testbed.engines import Engine
+from testbed import models, provision
+from testbed.engines import Engine
 
 # NIXL's mode, or None for no connector, and each engine's layout.
 CASES: list[tuple[str | None, list[str]]] = [

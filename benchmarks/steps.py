@@ -16,8 +16,8 @@ from benchmarks.results import Comparison, Effort, Result, interleave
 from benchmarks.rig import TINY, Rig
 from benchmarks.settings import TMPFS
 from benchmarks.store import StoreRig
-from tests.testbed.sim.engine import run_until
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.engine import run_until
+from testbed.sim.pair import new_prompt
 
 PROMPT_TOKENS = 129
 # A fixed pace, so that work done every so often weighs the same at any load.

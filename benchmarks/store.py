@@ -15,8 +15,8 @@ from benchmarks.results import Comparison, Effort, Result, interleave
 from benchmarks.rig import LLAMA_70B, TINY, Rig, cache_bytes
 from benchmarks.settings import TMPFS
 from stagewise_testbed import fake_cuda
-from tests.testbed import store
-from tests.testbed.sim.pair import new_prompt
+from testbed import store
+from testbed.sim.pair import new_prompt
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.aibrix.store_client import objects
 from vllm.v1.kv_offload.cpu import spec as cpu_spec

@@ -13,8 +13,8 @@ from benchmarks.raw_nixl import RawSide
 from benchmarks.remote import Remote
 from benchmarks.results import Comparison, Effort, Result, Skipped, interleave
 from benchmarks.rig import LLAMA_70B, TINY, Rig, cache_bytes
-from tests.testbed.layout import Layout
-from tests.testbed.sim.pair import new_prompt
+from testbed.layout import Layout
+from testbed.sim.pair import new_prompt
 
 # With unequal TP sizes a page is cut by head, so there are no runs to merge.
 PAIRS = [("1x2", "1x2"), ("4x2", "4x2"), ("2x2", "1x4")]

@@ -11,8 +11,8 @@ from typing import Any
 
 from benchmarks.results import Comparison, Effort, Result, Skipped, interleave
 from benchmarks.settings import MODEL_VARIABLE, TMPFS
-from tests.testbed import demo, models, store
-from tests.testbed.engines import Engine, wait_until
+from testbed import demo, models, store
+from testbed.engines import Engine, wait_until
 
 MEASURE = "Time to first token from the store"
 CHUNK_TOKENS = 256

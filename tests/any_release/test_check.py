@@ -4,8 +4,8 @@ import pytest
 
 from stagewise.check.model import ATTENTION, read_model
 from stagewise.check.pair import Layout
-from tests.testbed import flags, models
-from tests.testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION
+from testbed import flags, models
+from testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION
 from vllm.config import ModelConfig
 from vllm.distributed.utils import get_pp_indices
 

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.testbed.p2p import Cluster
+from testbed.p2p import Cluster
 
 checks = pytest.mark.parametrize("probe", [None, "works"], ids=["driver", "probe"])
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.testbed.cache import CHECKOUT
+from testbed.cache import CHECKOUT
 
 slow = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stagewise import cli
+from testbed.cache import CHECKOUT
 from tests.check.test_manifests import CASES, MANIFESTS, container, deployment
-from tests.testbed.cache import CHECKOUT
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(
     f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.testbed.cache import CHECKOUT
+from testbed.cache import CHECKOUT
 
 MANIFESTS = Path(__file__).with_name("manifests")
 OURS, STOCK = "vllm-stagewise:v0.36.0", "vllm/vllm-openai:v0.35.0"

@@ -6,9 +6,9 @@ import pytest
 
 from stagewise import export_command, rebase_command
 from stagewise.series import load_series
+from testbed import provision
 from tests.applier import samples
 from tests.applier.samples import PATCHED, read, write
-from tests.testbed import provision
 
 CORE = samples.SOURCE["vllm/core.py"]
 

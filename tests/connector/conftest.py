@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from tests.testbed.sim.engine import SimEngine
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import Pair
-from tests.testbed.sim.process import SimProcess
+from testbed.sim.engine import SimEngine
+from testbed.sim.model import Model
+from testbed.sim.pair import Pair
+from testbed.sim.process import SimProcess
 
 DENSE = Model("F" * 8)
 

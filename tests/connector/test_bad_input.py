@@ -4,8 +4,8 @@ import pytest
 import zmq
 from msgspec import msgpack
 
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.model import Model
+from testbed.sim.pair import new_prompt
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
 JUNK = ["", "x", -1, 1.5, 2**62, True, [], [1], {"a": 1}, float("nan"), "\ud800"]

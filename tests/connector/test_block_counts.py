@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from tests.testbed.sim.model import answer
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.model import answer
+from testbed.sim.pair import new_prompt
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlAgentMetadata
 
 

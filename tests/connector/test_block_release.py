@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.testbed.sim.engine import BLOCK_SIZE
-from tests.testbed.sim.model import answer
-from tests.testbed.sim.pair import lag, new_prompt
+from testbed.sim.engine import BLOCK_SIZE
+from testbed.sim.model import answer
+from testbed.sim.pair import lag, new_prompt
 
 layouts = pytest.mark.parametrize(
     ("prefill", "decode"), [("1x1", "1x2"), ("2x2", "1x3"), ("1x3:1,5,2", "2x2")]

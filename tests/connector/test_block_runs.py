@@ -3,9 +3,9 @@
 import pytest
 
 from benchmarks.traffic import Replay, trace
-from tests.testbed.sim.engine import BLOCK_SIZE
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.engine import BLOCK_SIZE
+from testbed.sim.model import Model
+from testbed.sim.pair import new_prompt
 
 LAYERS, BLOCKS = 2, 128
 SIZES = {

@@ -1,6 +1,6 @@
 """An operator can tell what failed, where and for whom."""
 
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.pair import new_prompt
 
 
 def test_a_failure_is_counted_and_logged(pair, vllm_log):

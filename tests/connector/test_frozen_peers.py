@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.testbed.sim.pair import Pair, new_prompt
+from testbed.sim.pair import Pair, new_prompt
 
 pytestmark = pytest.mark.matrix
 modes = pytest.mark.parametrize("mode", ["pull", "push"])

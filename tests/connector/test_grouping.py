@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.testbed.sim.engine import run_until
-from tests.testbed.sim.model import Model, answer
-from tests.testbed.sim.pair import new_prompt
-from tests.testbed.sim.planner import Planner
+from testbed.sim.engine import run_until
+from testbed.sim.model import Model, answer
+from testbed.sim.pair import new_prompt
+from testbed.sim.planner import Planner
 
 HYBRID = Model("MMMF" * 4)
 UNEVEN = "1x2:11,5"

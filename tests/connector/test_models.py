@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.testbed.sim.engine import BLOCK_SIZE
-from tests.testbed.sim.model import WINDOW, Model, answer
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.engine import BLOCK_SIZE
+from testbed.sim.model import WINDOW, Model, answer
+from testbed.sim.pair import new_prompt
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
 

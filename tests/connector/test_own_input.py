@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from tests.testbed.sim.engine import BLOCK_SIZE, samples
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import Pair, new_prompt
+from testbed.sim.engine import BLOCK_SIZE, samples
+from testbed.sim.model import Model
+from testbed.sim.pair import Pair, new_prompt
 from vllm import logger as vllm_logger
 from vllm.distributed.kv_transfer.kv_connector.utils import (
     get_transferred_mrope_position_delta,

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import lag, new_prompt
+from testbed.sim.model import Model
+from testbed.sim.pair import lag, new_prompt
 
 
 @pytest.mark.parametrize("stage", [0, -1])

@@ -6,8 +6,8 @@ import uuid
 
 import pytest
 
-from tests.testbed.sim.engine import BLOCK_SIZE
-from tests.testbed.sim.pair import Pair, new_prompt
+from testbed.sim.engine import BLOCK_SIZE
+from testbed.sim.pair import Pair, new_prompt
 
 NO_BOARD = {"status_board": False}
 

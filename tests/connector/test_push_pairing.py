@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.pair import new_prompt
 
 PREFILL = {"do_remote_decode": True}
 orders = pytest.mark.parametrize("order", ["both at once", "one after the other"])

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.testbed.sim.engine import BLOCK_SIZE
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.engine import BLOCK_SIZE
+from testbed.sim.model import Model
+from testbed.sim.pair import new_prompt
 
 CASES, IN_MAKE_TEST = 600, 40
 # The letters from which each kind of model draws its layers.

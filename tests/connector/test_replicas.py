@@ -5,10 +5,10 @@ import uuid
 
 import pytest
 
+from testbed.engines import free_port
+from testbed.sim.engine import SimEngine
+from testbed.sim.pair import Pair, new_prompt
 from tests.connector.conftest import DENSE
-from tests.testbed.engines import free_port
-from tests.testbed.sim.engine import SimEngine
-from tests.testbed.sim.pair import Pair, new_prompt
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.testbed.engines import free_port
-from tests.testbed.sim.pair import Pair, lag, new_prompt
+from testbed.engines import free_port
+from testbed.sim.pair import Pair, lag, new_prompt
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
 # The pool holds one prompt, so the next one takes its blocks.

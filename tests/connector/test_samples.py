@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.testbed.sim.engine import BLOCK_SIZE, samples
-from tests.testbed.sim.pair import Pair, new_prompt
+from testbed.sim.engine import BLOCK_SIZE, samples
+from testbed.sim.pair import Pair, new_prompt
 
 PREFILL = {"do_remote_decode": True}
 modes = pytest.mark.parametrize("mode", ["pull", "push"])

@@ -6,9 +6,9 @@ memory and saving the process need CUDA, and are left out.
 
 import pytest
 
-from tests.testbed.sim.engine import SimEngine, sleep_mode
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import Pair, new_prompt
+from testbed.sim.engine import SimEngine, sleep_mode
+from testbed.sim.model import Model
+from testbed.sim.pair import Pair, new_prompt
 
 SLEEPS = {"enable_sleep_mode": True}
 # The pool holds one prompt, so the next one takes its blocks.

@@ -4,9 +4,9 @@ import copy
 
 import pytest
 
-from tests.testbed.sim.engine import run_until
-from tests.testbed.sim.model import Model, answer
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.engine import run_until
+from testbed.sim.model import Model, answer
+from testbed.sim.pair import new_prompt
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 

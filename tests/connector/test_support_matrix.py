@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests.testbed.cache import CHECKOUT
-from tests.testbed.sim.engine import BLOCK_SIZE
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import new_prompt
+from testbed.cache import CHECKOUT
+from testbed.sim.engine import BLOCK_SIZE
+from testbed.sim.model import Model
+from testbed.sim.pair import new_prompt
 
 PATTERNS = {
     "dense": "FFFFFFFF",

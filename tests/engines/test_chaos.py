@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.testbed import trees
-from tests.testbed.chaos import FAULTS, Chaos
-from tests.testbed.chaos_clients import HABITS
+from testbed import trees
+from testbed.chaos import FAULTS, Chaos
+from testbed.chaos_clients import HABITS
 
 slow = pytest.mark.slow
 FREEZE, PARTITION, KILL = (fault for fault in FAULTS if fault[1] == "producer")

@@ -6,9 +6,9 @@ import itertools
 import pytest
 import requests
 
-from tests.testbed import pairs, trees
-from tests.testbed.cache import VLLM_VERSION
-from tests.testbed.engines import wait_until
+from testbed import pairs, trees
+from testbed.cache import VLLM_VERSION
+from testbed.engines import wait_until
 
 LAYOUTS = ["1x1", "2x1", "1x2", "2x2", "1x3", "1x4"]
 # `make test` starts only these engines, and pairs them every way.

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from stagewise.verify import proof
-from tests.testbed import pairs
-from tests.testbed.engines import free_port, wait_until
-from tests.testbed.proxy import meddler, router
+from testbed import pairs
+from testbed.engines import free_port, wait_until
+from testbed.proxy import meddler, router
 
 slow = pytest.mark.slow
 # Short, so that what a broken pair leaves behind is soon gone.

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.testbed import pairs
+from testbed import pairs
 
 # Each engine feeds those after it.
 LAYOUTS = {

@@ -9,8 +9,8 @@ import requests
 import tokenizers
 import transformers
 
-from tests.testbed import models, pairs
-from tests.testbed.engines import wait_until
+from testbed import models, pairs
+from testbed.engines import wait_until
 
 pytestmark = pytest.mark.slow
 CACHING = ["--enable-prefix-caching"]

@@ -6,9 +6,9 @@ import numpy
 import pytest
 import requests
 
-from tests.testbed import models, pairs, provision
-from tests.testbed.engines import StartError
-from tests.testbed.ray_cluster import ray_cluster
+from testbed import models, pairs, provision
+from testbed.engines import StartError
+from testbed.ray_cluster import ray_cluster
 
 RAY = ["--distributed-executor-backend", "ray"]
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import requests
 
-from tests.testbed import pairs, provision
+from testbed import pairs, provision
 
 
 def test_stock_and_patched_engines_feed_each_other(launch, stagewise):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.testbed import pairs, reuse, store
-from tests.testbed.engines import wait_until
+from testbed import pairs, reuse, store
+from testbed.engines import wait_until
 
 OTHERS = ("1x1", "4x1", "1x3:1,4,1")
 

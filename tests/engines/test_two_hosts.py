@@ -3,10 +3,10 @@
 import pytest
 import requests
 
-from tests.testbed import pairs, provision, trees
-from tests.testbed.engines import StartError
-from tests.testbed.hosts import Host
-from tests.testbed.two_hosts import (
+from testbed import pairs, provision, trees
+from testbed.engines import StartError
+from testbed.hosts import Host
+from testbed.two_hosts import (
     ON_THE_DRIVER,
     RAY,
     REPORTING,

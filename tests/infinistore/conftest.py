@@ -1,8 +1,8 @@
 import pytest
 
+from testbed import infinistore
 from tests.connector.conftest import seeded, vllm_log  # noqa: F401
 from tests.engines.conftest import launch  # noqa: F401
-from tests.testbed import infinistore
 
 
 @pytest.fixture(scope="module")

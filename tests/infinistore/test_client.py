@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy
 import pytest
 
-from tests.testbed import guest_files, infinistore
-from tests.testbed.sim.engine import run_until
-from tests.testbed.sim.model import Model, answer
-from tests.testbed.sim.pair import new_prompt
-from tests.testbed.sim.store import CHUNK, StoreEngine
+from testbed import guest_files, infinistore
+from testbed.sim.engine import run_until
+from testbed.sim.model import Model, answer
+from testbed.sim.pair import new_prompt
+from testbed.sim.store import CHUNK, StoreEngine
 from vllm.distributed.kv_transfer.kv_connector.v1 import aibrix
 
 LENGTH, WHOLE = 7 * CHUNK + 9, 7 * CHUNK

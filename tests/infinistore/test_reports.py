@@ -5,9 +5,9 @@ import contextlib
 import numpy
 import pytest
 
-from tests.testbed import infinistore, pairs, reuse, store
-from tests.testbed.hosts import Host
-from tests.testbed.ray_cluster import ray_cluster, ray_node
+from testbed import infinistore, pairs, reuse, store
+from testbed.hosts import Host
+from testbed.ray_cluster import ray_cluster, ray_node
 
 pytestmark = pytest.mark.timeout(1800)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from testbed import provision, trees
+from testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION, cached
+from testbed.system import require_programs, run
 from tests.packaging.buildah import Buildah
-from tests.testbed import provision, trees
-from tests.testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION, cached
-from tests.testbed.system import require_programs, run
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="buildah needs root here")
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from tests.testbed import provision, trees
-from tests.testbed.cache import CHECKOUT
+from testbed import provision, trees
+from testbed.cache import CHECKOUT
 
 
 def run(*command, **options):

@@ -1,1 +1,1 @@
-from tests.testbed.launch import launch, launch_shared  # noqa: F401
+from testbed.launch import launch, launch_shared  # noqa: F401

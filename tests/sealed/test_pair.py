@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from tests.testbed import models, pairs, trees
+from testbed import models, pairs, trees
 
 ONE_ID = {"role": "kv_consumer", "connector": {"engine_id": "decode"}}
 

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from tests.testbed import provision
+from testbed import provision
 
 _BLOCK = re.compile(r"(?ms)^ *(?:```yaml|cat <<EOF[^\n]*)\n(.*?)^ *(?:```|EOF)$")
 

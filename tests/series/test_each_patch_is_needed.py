@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.testbed import provision, sandbox, trees
+from testbed import provision, sandbox, trees
 
 PATCHES = trees.series().patches
 

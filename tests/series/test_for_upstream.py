@@ -11,8 +11,8 @@ from stagewise import applier, upstream
 from stagewise.git import git
 from stagewise.series import Series
 from stagewise.tree import Tree
-from tests.testbed import provision, sandbox, trees
-from tests.testbed.cache import ON_0_10, VLLM_VERSION
+from testbed import provision, sandbox, trees
+from testbed.cache import ON_0_10, VLLM_VERSION
 from tests.upstream import runner
 
 SERIES = trees.series()

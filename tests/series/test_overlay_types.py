@@ -1,7 +1,7 @@
 """The type check of `make lint` sees vLLM's own definitions."""
 
-from tests.testbed import overlay_types, trees
-from tests.testbed.cache import SEALED
+from testbed import overlay_types, trees
+from testbed.cache import SEALED
 
 if not SEALED:
 

@@ -9,8 +9,8 @@ import pytest
 from stagewise import applier
 from stagewise.series import load_series, overlay_folder, supported_versions
 from stagewise.tree import Tree
-from tests.testbed import provision, trees
-from tests.testbed.cache import CHECKOUT, NEWEST, SEALED, VLLM_VERSION
+from testbed import provision, trees
+from testbed.cache import CHECKOUT, NEWEST, SEALED, VLLM_VERSION
 
 PINS = Path(__file__).with_name("sealed")
 

@@ -11,8 +11,8 @@ import pytest
 
 from stagewise import workbench
 from stagewise.series import overlay_folder
-from tests.testbed import provision, trees
-from tests.testbed.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION
+from testbed import provision, trees
+from testbed.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION
 
 PATCHES = trees.series().patches
 MODULES = overlay_folder(CHECKOUT, VLLM_VERSION)

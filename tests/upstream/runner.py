@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 from stagewise import applier
 from stagewise.tree import Tree
-from tests.testbed import provision, sandbox, trees
-from tests.testbed.cache import VLLM_VERSION
+from testbed import provision, sandbox, trees
+from testbed.cache import VLLM_VERSION
 
 HERE = Path(__file__).parent
 

@@ -1,2 +1,2 @@
-from tests.testbed.launch import launch, launch_shared  # noqa: F401
-from tests.testbed.two_hosts import across  # noqa: F401
+from testbed.launch import launch, launch_shared  # noqa: F401
+from testbed.two_hosts import across  # noqa: F401

@@ -9,8 +9,8 @@ import re
 import pytest
 import requests
 
-from tests.testbed import pairs, provision, trees
-from tests.testbed.pairs_0_10 import assert_pair_works, error_of
+from testbed import pairs, provision, trees
+from testbed.pairs_0_10 import assert_pair_works, error_of
 
 slow = pytest.mark.slow
 FLASHINFER = {"VLLM_ATTENTION_BACKEND": "FLASHINFER_VLLM_V1"}

@@ -7,10 +7,10 @@ import sys
 import numpy
 import pytest
 
-from tests.testbed import models, pairs, provision, sandbox
-from tests.testbed.engines import StartError
-from tests.testbed.pairs_0_10 import assert_pair_works, error_of
-from tests.testbed.ray_cluster import ray_cluster
+from testbed import models, pairs, provision, sandbox
+from testbed.engines import StartError
+from testbed.pairs_0_10 import assert_pair_works, error_of
+from testbed.ray_cluster import ray_cluster
 
 slow = pytest.mark.slow
 RAY = ["--distributed-executor-backend", "ray"]
@@ -130,7 +130,7 @@ def test_d_on_stock(tmp_path):
     """aibrix#1493. tests/any_release has the same cluster on the patched tree."""
     script = f"""
 from pathlib import Path
-from tests.testbed.p2p import Cluster
+from testbed.p2p import Cluster
 cluster = Cluster(Path({str(tmp_path)!r}), [range(8)] * 2, 2, [], "works", lost_node=1)
 print("Outcomes:", *cluster.start(), sep="\\n")
 """

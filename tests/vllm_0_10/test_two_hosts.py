@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.testbed import pairs, provision
-from tests.testbed.engines import StartError
-from tests.testbed.hosts import Host
-from tests.testbed.pairs_0_10 import assert_pair_works, decoy_for
-from tests.testbed.two_hosts import (
+from testbed import pairs, provision
+from testbed.engines import StartError
+from testbed.hosts import Host
+from testbed.pairs_0_10 import assert_pair_works, decoy_for
+from testbed.two_hosts import (
     ON_THE_DRIVER,
     RAY,
     REPORTING,

@@ -8,8 +8,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import new_prompt
+from testbed.sim.model import Model
+from testbed.sim.pair import new_prompt
 from vllm.distributed.kv_transfer.kv_checksum import checksum
 from vllm.distributed.kv_transfer.kv_checksum.scheduler import KVChecksumScheduler
 from vllm.v1.worker.gpu import kv_connector as runner_hooks

@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from tests.testbed import store
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.store import StoreEngine
+from testbed import store
+from testbed.sim.model import Model
+from testbed.sim.store import StoreEngine
 
 DENSE = Model("F" * 6)
 # A busy machine must not turn a hit into a timeout.

@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from tests.testbed import store
-from tests.testbed.sim.engine import run_until
-from tests.testbed.sim.model import answer
-from tests.testbed.sim.pair import new_prompt
-from tests.testbed.sim.store import CHUNK
+from testbed import store
+from testbed.sim.engine import run_until
+from testbed.sim.model import answer
+from testbed.sim.pair import new_prompt
+from testbed.sim.store import CHUNK
 
 LENGTH, WHOLE = 5 * CHUNK + 9, 5 * CHUNK
 # One chunk of the dense model on a worker at 1x1.

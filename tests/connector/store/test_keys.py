@@ -10,11 +10,11 @@ import torch
 from huggingface_hub import ResolvedRevision
 from safetensors.torch import save_file
 
-from tests.testbed import store
-from tests.testbed.sim.engine import run_until
-from tests.testbed.sim.model import WRONG_TOKEN, Model
-from tests.testbed.sim.pair import new_prompt
-from tests.testbed.sim.store import CHUNK
+from testbed import store
+from testbed.sim.engine import run_until
+from testbed.sim.model import WRONG_TOKEN, Model
+from testbed.sim.pair import new_prompt
+from testbed.sim.store import CHUNK
 from vllm.config import MultiModalConfig, WeightTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from tests.testbed import store
-from tests.testbed.sim.engine import SimEngine
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import Pair, new_prompt
-from tests.testbed.sim.store import CHUNK
+from testbed import store
+from testbed.sim.engine import SimEngine
+from testbed.sim.model import Model
+from testbed.sim.pair import Pair, new_prompt
+from testbed.sim.store import CHUNK
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading import canonical_mapping
 
 LENGTH, WHOLE = 5 * CHUNK + 9, 5 * CHUNK

@@ -7,12 +7,12 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.testbed import store
-from tests.testbed.sim.engine import sleep_mode
-from tests.testbed.sim.model import Model
-from tests.testbed.sim.pair import new_prompt
-from tests.testbed.sim.store import CHUNK
-from tests.testbed.sim.worker import Worker
+from testbed import store
+from testbed.sim.engine import sleep_mode
+from testbed.sim.model import Model
+from testbed.sim.pair import new_prompt
+from testbed.sim.store import CHUNK
+from testbed.sim.worker import Worker
 from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 
 

@@ -1,0 +1,66 @@
+"""The testbed's commands. Each sets up whatever it needs."""
+
+import argparse
+import sys
+
+from stagewise.errors import StagewiseError
+from testbed import guest_files, overlay_types, provision, release, sandbox, trees
+from testbed.cache import SetupError
+
+
+def _run(args):
+    provision.router()
+    tree = provision.stock_tree() if args.stock else trees.patched_tree(args.without)
+    return sandbox.run(args.command, tree, triton=args.triton)
+
+
+def _demo(args):
+    from testbed import demo
+
+    command = ["python", "-m", demo.__name__, *demo.download_model()]
+    return sandbox.run(command, trees.patched_tree())
+
+
+def _guest(args):
+    guest_files.prepare()
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m testbed", description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    run = commands.add_parser("run", help="run a command against the patched vLLM")
+    run.add_argument("--stock", action="store_true", help="against stock vLLM instead")
+    run.add_argument("--triton", action="store_true", help="with Triton's interpreter")
+    run.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        choices=[p.stem for p in trees.CHECKOUT.glob("patches/*/*.patch")],
+        metavar="PATCH",
+        help="leave out a patch and those that require it",
+    )
+    run.add_argument("command", nargs=argparse.PARSER)
+    run.set_defaults(action=_run)
+    for name, description, action in [
+        ("demo", "serve a model as prefill and decode", _demo),
+        (
+            "source",
+            "print the path of vLLM's sdist",
+            lambda _: print(provision.source()),
+        ),
+        ("guest", "fetch what InfiniStore's guest needs", _guest),
+        ("types", "type-check overlay/ against vLLM", lambda _: overlay_types.check()),
+        ("release", "add what a new release needs", lambda _: release.add()),
+        ("lock", "compile requirements/*.in", lambda _: provision.lock()),
+    ]:
+        commands.add_parser(name, help=description).set_defaults(action=action)
+    args = parser.parse_args()
+    try:
+        return args.action(args)
+    except (SetupError, StagewiseError) as error:
+        return f"testbed: error: {error}"
+    except KeyboardInterrupt:
+        return 130
+
+
+sys.exit(main())

@@ -1,0 +1,187 @@
+"""Downloads and builds the testbed: vLLM's source, its wheel and its dependencies."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from testbed import kernels
+from testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION, SetupError, cached
+from testbed.system import require_build_machine, run
+
+_PLUGIN = Path(__file__).with_name("plugin_0_10" if ON_0_10 else "plugin")
+# A sealed release shares the newest one's environment for as long as it can.
+REQUIREMENTS = CHECKOUT / "requirements" / f"testbed-{VLLM_VERSION}.txt"
+if not REQUIREMENTS.exists():
+    REQUIREMENTS = REQUIREMENTS.with_name("testbed.txt")
+# NIXL is the image's. The metadata of 1.5.2 asks for a CUDA 12 twin of nixl-cu13 that
+# is not published, so it cannot be in the compiled requirements.
+PINS = CHECKOUT / "deploy" / "image" / f"{VLLM_VERSION}.json"
+# aibrix-kvcache asks for these, for parts that the connector does not use. netifaces
+# has no wheel.
+_UNUSED = ("asyncio", "netifaces", "pyroscope-io", "rocksdict")
+
+
+def uv(*args, **options):
+    run(sys.executable, "-m", "uv", *args, **options)
+
+
+def source(version=VLLM_VERSION):
+    """Upstream's unpacked sdist. Shared, so never write to it."""
+    pin = CHECKOUT / "patches" / version / "upstream.sha256"
+    if not pin.exists():
+        raise SetupError(f"there is no series for vLLM {version} in patches/.")
+    sha256, name = pin.read_text().split()
+
+    def build(folder):
+        wanted = f"vllm=={version}"
+        download = ["-m", "unearth", "--no-binary", "--download", folder, wanted]
+        run(sys.executable, *download, stdout=subprocess.DEVNULL)
+        if hashlib.sha256((folder / name).read_bytes()).hexdigest() != sha256:
+            raise SetupError(f"the downloaded {name} does not have the pinned SHA-256.")
+        with tarfile.open(folder / name) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(folder)
+
+    folder = cached("source", [sha256], build, "Downloading vLLM's source")
+    return folder / name.removesuffix(".tar.gz")
+
+
+def environment():
+    """A virtual environment with all that vLLM needs, but without vLLM."""
+    nixl = f"nixl=={json.loads(PINS.read_text())['nixl']}"
+
+    def build(folder):
+        require_build_machine()
+        uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
+        install = ["pip", "install", "--no-deps", "--python", folder]
+        uv(*install, "--requirement", REQUIREMENTS, nixl)
+
+    inputs = [REQUIREMENTS, nixl, sys.version, sys.base_prefix]
+    return cached("env", inputs, build, "Installing vLLM's dependencies (7 GB)")
+
+
+def site_packages():
+    return next(environment().glob("lib/python3*/site-packages"))
+
+
+def stock_tree(version=VLLM_VERSION):
+    """A site-packages folder that holds the official wheel and nothing else."""
+
+    def build(folder):
+        install = ["pip", "install", "--no-deps", "--python", environment()]
+        uv(*install, "--target", folder, f"vllm=={version}")
+
+    return cached("stock", [version], build, "Installing the vLLM wheel")
+
+
+def kernel_library():
+    """VLLM's own CPU kernels, which the CUDA wheel lacks."""
+
+    def build(folder):
+        require_build_machine()
+        kernels.build(source(), site_packages() / "torch", folder)
+
+    torch = next(site_packages().glob("torch-*.dist-info")).name
+    inputs = [Path(kernels.__file__), VLLM_VERSION, torch, sys.version]
+    folder = cached("kernels", inputs, build, "Compiling vLLM's CPU kernels")
+    return folder / kernels.LIBRARY
+
+
+def fake_libcuda():
+    """A folder for the library path, for the NIXL of vLLM 0.10.2's time."""
+    code = _PLUGIN / "libcuda.c"
+
+    def build(folder):
+        require_build_machine()
+        run("g++", "-xc", "-shared", "-fPIC", code, "-o", folder / "libcuda.so.1")
+
+    return cached("libcuda", [code], build)
+
+
+def plugin():
+    """A folder for the import path that holds the CPU platform plugin."""
+
+    def build(folder):
+        source = shutil.copytree(_PLUGIN, folder / "source")
+        install = ["pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+        uv(*install, "--python", sys.executable, "--target", folder, source)
+        shutil.rmtree(source)
+
+    inputs = [_PLUGIN / "pyproject.toml", *sorted(_PLUGIN.glob("*/*.py"))]
+    return cached("plugin", inputs, build)
+
+
+def router():
+    """The `vllm-router` command, in an environment of its own."""
+    requirements = CHECKOUT / "requirements" / "router.txt"
+
+    def build(folder):
+        uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", folder]
+        uv(*install, "--requirement", requirements)
+
+    inputs = [requirements, sys.version, sys.base_prefix]
+    return cached("router", inputs, build, "Installing vllm-router") / "bin/vllm-router"
+
+
+def bench_packages():
+    """A folder for the end of the import path, with what only `make bench` needs."""
+    requirements = CHECKOUT / "requirements" / "bench.txt"
+
+    def build(folder):
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", environment()]
+        uv(*install, "--target", folder, "--requirement", requirements)
+
+    inputs = [requirements, sys.version]
+    return cached("bench", inputs, build, "Installing Mooncake and matplotlib")
+
+
+def triton():
+    """A folder for the import path. In the environment it would change the kernels."""
+    requirements = CHECKOUT / "requirements" / "triton.txt"
+
+    def build(folder):
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", environment()]
+        uv(*install, "--target", folder, "--requirement", requirements)
+
+    return cached("triton", [requirements, sys.version], build, "Installing Triton")
+
+
+def _without(*packages):
+    return [f"--no-emit-package={name}" for name in packages]
+
+
+def _compile(*args, **options):
+    pin = ["pip", "compile", "--quiet", "--no-header", "--no-annotate"]
+    uv(*pin, *args, cwd=CHECKOUT / "requirements", **options)
+
+
+def lock_testbed():
+    """Compile the testbed's requirements for the release."""
+    # With Triton installed, vLLM would choose kernels that need a GPU.
+    testbed = ["--universal", "--python-version=3.11", "--no-emit-package=triton"]
+    testbed += [source() / "requirements/common.txt", REQUIREMENTS.with_suffix(".in")]
+    testbed += ["--exclude-newer=2025-09-20"] if ON_0_10 else _without(*_UNUSED)
+    _compile(*testbed, "-o", REQUIREMENTS)
+
+
+def lock():
+    """Compile those of `requirements/*.in` that go with the release."""
+    lock_testbed()
+    if ON_0_10:
+        return
+    dev = ["--universal", "--python-version=3.10", "dev.in", "../pyproject.toml"]
+    _compile(*dev, "-o", "dev.txt")
+    router = ["--universal", "--python-version=3.11", "router.in"]
+    _compile(*router, "-o", "router.txt")
+    bench = ["--universal", "--python-version=3.11", "bench.in", "-c", REQUIREMENTS]
+    _compile(*bench, "-o", "bench.txt")
+    store = ["--python-platform=linux", "--python-version=3.12", "store.in"]
+    store += _without(*_UNUSED, "triton")
+    _compile(*store, "-o", CHECKOUT / "deploy/image/store.txt")
+    server = ["--python-version=3.11", "infinistore-server.in", "--excludes=-"]
+    _compile(*server, "-o", "infinistore-server.txt", input=b"torch")

@@ -1,0 +1,80 @@
+"""Proxies in front of engines: the real vllm-router, and one that does damage."""
+
+import contextlib
+import json
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import requests
+import yaml
+
+from testbed import provision
+from testbed.cache import CHECKOUT
+from testbed.engines import free_port, stop_process_tree, wait_until
+
+
+@contextlib.contextmanager
+def router(producer, consumer, logs):
+    """The router as `deploy/kubernetes` starts it. Yields its URL."""
+    text = (CHECKOUT / "deploy/kubernetes/prefill-decode.yaml").read_text()
+    *_, deployment, _ = yaml.safe_load_all(text)
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    pin = (CHECKOUT / "requirements/router.in").read_text().split()[-1]
+    assert pin in container["command"][2]
+    port = free_port()
+    ours = {"--prefill": producer.url, "--decode": consumer.url}
+    ours |= {"--host": "127.0.0.1", "--port": port}
+    flags = (flag.partition("=") for flag in container["args"])
+    args = [f"{name}{equals}{ours.get(name, value)}" for name, equals, value in flags]
+    command = [provision.router(), *args, f"--prometheus-port={free_port()}"]
+    url = f"http://127.0.0.1:{port}"
+
+    def is_up():
+        assert process.poll() is None, f"the router exited; see {log.name}"
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"{url}/health", timeout=10).ok
+
+    with (logs / "router.log").open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+    try:
+        wait_until(is_up, "the router")
+        yield url
+    finally:
+        stop_process_tree(process)
+
+
+@contextlib.contextmanager
+def meddler(engine, change=None, key=None):
+    """Passes requests on after `change(body)`, if they have the key. Yields its URL."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def relay(self):
+            body = json.loads(
+                self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null"
+            )
+            if key and self.headers["Authorization"] != f"Bearer {key}":
+                return self.send_error(401)
+            if change and self.path == "/v1/completions":
+                change(body)
+            headers = {"X-Request-Id": self.headers["X-Request-Id"]}
+            # The client may have given up, and the test ended.
+            with contextlib.suppress(OSError):
+                reply = requests.request(
+                    self.command, engine.url + self.path, json=body, headers=headers
+                )
+                self.send_response(reply.status_code)
+                self.end_headers()
+                self.wfile.write(reply.content)
+
+        do_GET = do_POST = relay
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", free_port()), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,122 @@
+"""An executor whose workers all live in this process."""
+
+import itertools
+import pickle
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from testbed.sim import groups
+from testbed.sim import model as toy
+from testbed.sim.worker import Worker
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.outputs import ModelRunnerOutput
+
+
+@dataclass
+class _Sequence:
+    tokens: list
+    block_ids: list
+    corrupt: bool = False
+
+
+class SimExecutor(Executor):
+    """Runs each step at once; the engine core still takes its output in turn.
+
+    Attributes:
+        first_computed: By request, the first position that this engine computed.
+        offloads: Whether the connector reads blocks that the scheduler has freed.
+    """
+
+    supports_pp = True
+    offloads = False
+
+    def __init__(self, vllm_config, model, memory, prepare=None):
+        """`memory` is in bytes by stage; `prepare` is called with each new worker."""
+        self.model, self.memory, self._prepare = model, memory, prepare
+        super().__init__(vllm_config)
+
+    def _init_executor(self):
+        tp = self.parallel_config.tensor_parallel_size
+        pp = self.parallel_config.pipeline_parallel_size
+        self.workers = [
+            Worker(self.vllm_config, self.model, self.memory[stage], stage, rank)
+            for stage, rank in itertools.product(range(pp), range(tp))
+        ]
+        for worker in self.workers if self._prepare else ():
+            self._prepare(worker)
+        self._pipelines = [groups.Pipeline(pp) for _ in range(tp)]
+        self.first_computed = {}
+        self._sequences = {}
+
+    def _call(self, worker, method, args):
+        with groups.acting_for(worker, self._pipelines[worker.rank]):
+            if callable(method):
+                return method(worker, *args)
+            return getattr(worker, method)(*args)
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        with groups.installed():
+            return [self._call(worker, method, args) for worker in self.workers]
+
+    def initialize_from_config(self, kv_cache_configs):
+        """All workers at once, because the stages talk to each other."""
+        call = "initialize_from_config", (kv_cache_configs,)
+        with groups.installed(), ThreadPoolExecutor(len(self.workers)) as pool:
+            futures = [pool.submit(self._call, w, *call) for w in self.workers]
+        for future in futures:
+            future.result()
+
+    def compile_or_warm_up_model(self):
+        self.collective_rpc("compile_or_warm_up_model")
+        return []
+
+    def check_health(self):
+        pass
+
+    def execute_model(self, scheduler_output, non_block=False):
+        if self.kv_output_aggregator:
+            step = pickle.dumps(scheduler_output)
+            self.collective_rpc("receive_step", args=(step, self.offloads))
+        sampled = self._run_model(scheduler_output)
+        output = ModelRunnerOutput([*sampled], [*sampled.values()])
+        if self.kv_output_aggregator:
+            outputs = self.collective_rpc("connector_step")
+            output = self.kv_output_aggregator.aggregate(
+                [output, *itertools.chain(*outputs)]
+            )
+        self._result = Future()
+        self._result.set_result(output)
+        return self.sample_tokens(None, non_block)
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        return self._result if non_block else self._result.result()
+
+    def _run_model(self, step):
+        if step.new_block_ids_to_zero or step.kv_cache_block_copies:
+            self.collective_rpc("prepare_blocks", args=(step,))
+        computed = {}
+        for new in step.scheduled_new_reqs:
+            block_ids = [list(ids) for ids in new.block_ids]
+            self._sequences[new.req_id] = _Sequence([*new.prefill_token_ids], block_ids)
+            computed[new.req_id] = new.num_computed_tokens
+        running = step.scheduled_cached_reqs
+        for req_id, new_ids in zip(running.req_ids, running.new_block_ids):
+            for ids, more in zip(self._sequences[req_id].block_ids, new_ids or ()):
+                ids += more
+        computed |= zip(running.req_ids, running.num_computed_tokens)
+        return {
+            req_id: self._advance(req_id, computed[req_id], count)
+            for req_id, count in step.num_scheduled_tokens.items()
+        }
+
+    def _advance(self, req_id, computed, count):
+        self.first_computed.setdefault(req_id, computed)
+        sequence = self._sequences[req_id]
+        hashes = toy.prefix_hashes(sequence.tokens[: computed + count])
+        for worker in self.workers:
+            sequence.corrupt |= not worker.forward(sequence.block_ids, hashes, computed)
+        if computed + count < len(sequence.tokens):
+            return []
+        token = toy.WRONG_TOKEN if sequence.corrupt else toy.next_token(sequence.tokens)
+        sequence.tokens.append(token)
+        return [token]

@@ -1,0 +1,107 @@
+"""The stand-in for a model: its shape and its tokens."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import transformers
+
+from testbed.cache import cached
+from testbed.sim.layers import PRIME, AttentionLayer, StateLayer
+
+VOCABULARY = 1000
+# What the model samples after it has read wrong KV.
+WRONG_TOKEN = 0
+WINDOW = 64
+
+
+def prefix_hashes(tokens):
+    """For each position, a number that depends on all tokens up to it."""
+    hashes, value = [], 1
+    for token in tokens:
+        value = (value * 1_000_003 + token) % PRIME
+        hashes.append(value)
+    return np.array(hashes, dtype=np.int64)
+
+
+def next_token(tokens):
+    return 1 + int(prefix_hashes(tokens)[-1]) % (VOCABULARY - 1)
+
+
+def answer(prompt, count):
+    """The right continuation."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model by its pattern, a letter per layer.
+
+    F is full attention and S a sliding window; L and W are the same with MLA. C is
+    attention within chunks of the window's size. M is Mamba2, G is GDN, and `-` is a
+    layer with no KV.
+
+    Attributes:
+        draft: The pattern of a draft model, which the last stage holds.
+        kernel_block: The only block size that the attention kernel takes, if any.
+        dim_first: Whether a convolution state has the layout DS. A GPU's default is SD.
+    """
+
+    pattern: str
+    kv_heads: int = 4
+    draft: str = ""
+    kernel_block: int | None = None
+    window: int = WINDOW
+    head_size: int = 4
+    dim_first: bool = False
+
+    @property
+    def uses_mla(self):
+        return bool(set(self.pattern) & set("LW"))
+
+    def layers(self, span, is_last, tp_rank, tp_size):
+        """One worker's layers by name."""
+        letters = self.pattern + self.draft
+        drafts = range(len(self.pattern), len(letters)) if is_last else ()
+        total = 1 if self.uses_mla else self.kv_heads
+        first = tp_rank * total // tp_size
+        heads = range(first, first + max(1, total // tp_size))
+
+        def attention(index):
+            window = self.window if letters[index] in "SW" else None
+            chunk = self.window if letters[index] == "C" else None
+            page = self.uses_mla, self.kernel_block, self.head_size
+            return AttentionLayer(index, heads, window, chunk, *page)
+
+        layers = {}
+        for i in [*span, *drafts]:
+            if letters[i] in "MG":
+                gdn, page = letters[i] == "G", attention(i)
+                layer = StateLayer(i, gdn, tp_rank, tp_size, page, self.dim_first)
+            else:
+                layer = attention(i)
+            layer.is_draft_layer = i in drafts
+            if letters[i] != "-":
+                layers[f"model.layers.{i}.mixer"] = layer
+        return layers
+
+    @property
+    def folder(self):
+        """Holds a `config.json` of this shape, for vLLM's own configuration."""
+        return _config_folder(len(self.pattern), self.kv_heads)
+
+
+@functools.cache
+def _config_folder(layers, kv_heads):
+    config = transformers.LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        vocab_size=VOCABULARY,
+        hidden_size=24 * 64,
+        num_attention_heads=24,
+        num_hidden_layers=layers,
+        num_key_value_heads=kv_heads,
+    )
+    return cached("shape", [config.to_json_string()], config.save_pretrained)

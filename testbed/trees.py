@@ -1,0 +1,46 @@
+"""Stock and patched vLLM trees, side by side."""
+
+import os
+import shutil
+
+from stagewise import applier
+from stagewise.series import load_series
+from stagewise.tree import Tree
+from testbed import provision
+from testbed.cache import CHECKOUT, VLLM_VERSION, cached
+
+
+def series():
+    return load_series(CHECKOUT, VLLM_VERSION)
+
+
+def link_tree(source, destination):
+    """Copy a tree as hard links. The applier never writes through one."""
+
+    def link(old, new):
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copy2(old, new)
+
+    skip = shutil.ignore_patterns(".ready", ".lock")
+    shutil.copytree(source, destination, False, skip, link, dirs_exist_ok=True)
+    return destination
+
+
+def patched_tree(without=()):
+    """The official wheel, patched by our applier, less some patches."""
+    chosen = series().without(without)
+
+    def build(folder):
+        link_tree(provision.stock_tree(), folder)
+        applier.apply(Tree.locate(str(folder)), chosen)
+
+    inputs = [chosen.digest, *sorted(CHECKOUT.glob("tools/stagewise/*.py"))]
+    return cached("patched", inputs, build)
+
+
+def changed_modules(series):
+    """The modules of vLLM that a series changes or adds."""
+    paths = sorted({change.path for patch in series.patches for change in patch.diffs})
+    return [p[:-3].replace("/", ".") for p in paths if p.startswith("vllm/")]
