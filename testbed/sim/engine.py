@@ -17,7 +17,7 @@ from testbed.engines import CONNECTORS, free_port
 from testbed.layout import Layout
 from testbed.sim.executor import SimExecutor
 from vllm import SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, SpeculativeConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import (
     base_scheduler,
     base_worker,
@@ -59,17 +59,29 @@ def sleep_mode():
     )
 
 
+def _drafting(config, count):
+    """The executor does the guessing, so any method without a model serves."""
+    return SpeculativeConfig(
+        method="ngram",
+        prompt_lookup_max=2,
+        num_speculative_tokens=count,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
+
+
 class _NoEncoder(Request):
     """Its multimodal items are hashed, but there is no encoder to run them."""
 
     num_encoder_inputs = 0
 
 
-def _identify(params, max_tokens, name, n=1):
+def _identify(params, max_tokens, name, n=1, stop=None):
     sampling = SamplingParams(
         n=n,
         max_tokens=max_tokens,
         ignore_eos=True,
+        stop_token_ids=stop and [stop],
         extra_args={"kv_transfer_params": json.loads(json.dumps(params))},
     )
     return f"{name or uuid.uuid4().hex}-{uuid.uuid4().hex[:8]}", sampling
@@ -117,6 +129,7 @@ class SimEngine:
         checksum=False,
         extra=None,
         async_scheduling=False,
+        drafts=0,
         prepare=None,
         port=None,
         engine_id=None,
@@ -138,6 +151,7 @@ class SimEngine:
             checksum: Whether to set `enable_kv_checksum`.
             extra: More of the connector's settings.
             async_scheduling: The default on a GPU; the CPU platform turns it off.
+            drafts: How many tokens a step guesses. It needs `async_scheduling`.
             prepare: Called with each worker, where a real one loads the model.
             port: The side channel's.
             engine_id: The connector's, if it is not to be random.
@@ -184,6 +198,8 @@ class SimEngine:
         ):
             self.config = config = EngineArgs(**args).create_engine_config()
             config.scheduler_config.async_scheduling = async_scheduling
+            if drafts:
+                config.speculative_config = _drafting(config, drafts)
             config.model_config.model_arch_config.is_deepseek_mla = model.uses_mla
             executor = functools.partial(
                 SimExecutor, model=model, memory=memory, prepare=prepare
@@ -217,9 +233,11 @@ class SimEngine:
         # The side channel takes a second to notice.
         threading.Thread(target=self.scheduler.shutdown).start()
 
-    def submit(self, prompt, params=None, max_tokens=4, name=None, **fields):
+    def submit(self, prompt, params=None, max_tokens=4, name=None, stop=None, **fields):
         """Queue a request, with more fields. Both legs of one request share a name."""
-        return self.add(prompt, *_identify(params, max_tokens, name), **fields)
+        return self.add(
+            prompt, *_identify(params, max_tokens, name, stop=stop), **fields
+        )
 
     def add(self, prompt, request_id, sampling, **fields):
         reply = Reply(request_id, prompt)

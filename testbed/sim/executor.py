@@ -104,19 +104,29 @@ class SimExecutor(Executor):
             for ids, more in zip(self._sequences[req_id].block_ids, new_ids or ()):
                 ids += more
         computed |= zip(running.req_ids, running.num_computed_tokens)
+        drafts = step.scheduled_spec_decode_tokens
         return {
-            req_id: self._advance(req_id, computed[req_id], count)
+            req_id: self._advance(
+                req_id, computed[req_id], count, len(drafts.get(req_id, ()))
+            )
             for req_id, count in step.num_scheduled_tokens.items()
         }
 
-    def _advance(self, req_id, computed, count):
+    def _advance(self, req_id, computed, count, num_drafts):
         self.first_computed.setdefault(req_id, computed)
         sequence = self._sequences[req_id]
-        hashes = toy.prefix_hashes(sequence.tokens[: computed + count])
+        tokens = sequence.tokens
+        # The scheduler counts drafts as accepted until it hears otherwise.
+        computed = min(computed, len(tokens) - 1)
+        accepted = toy.answer(tokens, tokens[-1] % (num_drafts + 1))
+        rejected = [toy.WRONG_TOKEN] * (num_drafts - len(accepted))
+        hashes = toy.prefix_hashes([*tokens, *accepted, *rejected][: computed + count])
         for worker in self.workers:
             sequence.corrupt |= not worker.forward(sequence.block_ids, hashes, computed)
-        if computed + count < len(sequence.tokens):
+        if computed + count < len(tokens):
             return []
-        token = toy.WRONG_TOKEN if sequence.corrupt else toy.next_token(sequence.tokens)
-        sequence.tokens.append(token)
-        return [token]
+        sampled = toy.answer(tokens, len(accepted) + 1)
+        if sequence.corrupt:
+            sampled = [toy.WRONG_TOKEN]
+        tokens += sampled
+        return sampled

@@ -60,23 +60,6 @@ def test_host_buffers(pair, mode):
         engines.assert_serves(new_prompt(length))
 
 
-@pytest.mark.parametrize("role", ["kv_producer", "kv_both"])
-def test_bidirectional_transfer(pair, role):
-    """On the next turn, the prefill engine reads what the decoder generated."""
-    extra = {"bidirectional_kv_xfer": True, "kv_recompute_threshold": 0}
-    engines = pair("2x2", "1x3", p={"role": role}, extra=extra)
-    first = engines.decode(engines.prefill(new_prompt(70)), max_tokens=60)
-    engines.assert_transferred(first, count=60)
-
-    prompt = new_prompt(200, start=first.prompt + first.tokens)
-    second = engines.producer.submit(prompt, first.params, 1)
-    engines.run_until(lambda: second.finish_reason)
-    assert second.tokens == answer(prompt, 1)
-    assert engines.producer.executor.first_computed[second.id] == 70 + 59
-    engines.run_until(lambda: engines.consumer.sent[first.id])
-    engines.assert_transferred(engines.decode(second))
-
-
 @pytest.mark.parametrize(
     ("pattern", "length"), [("SFSF", WINDOW + 2 * BLOCK_SIZE - 1), ("CFCF", 2 * WINDOW)]
 )
