@@ -48,6 +48,11 @@ def main():
             "print the path of vLLM's sdist",
             lambda _: print(provision.source()),
         ),
+        (
+            "python",
+            "get the Python of vLLM's official image",
+            lambda _: print(provision.image_python()),
+        ),
         ("guest", "fetch what InfiniStore's guest needs", _guest),
         ("types", "type-check overlay/ against vLLM", lambda _: overlay_types.check()),
         ("release", "add what a new release needs", lambda _: release.add()),

@@ -82,9 +82,18 @@ class Report:
 class Chaos:
     """One run. The seed decides the order of faults and what each request does."""
 
-    def __init__(self, logs, mode, layouts=("1x2:2,4", "1x2:4,2"), tree=None, seed=0):
+    def __init__(
+        self,
+        logs,
+        mode,
+        layouts=("1x2:2,4", "1x2:4,2"),
+        tree=None,
+        seed=0,
+        runner="cpu",
+    ):
         self._logs, self._mode, self._layouts, self._tree = logs, mode, layouts, tree
         self._seed, self._numbers = seed, itertools.count()
+        self._runner = runner
         self._model = models.generated("llama")
         self._cases = cases_for(self._model)
         self._windows, self._records, self._given_up, self._busy = [], [], [], set()
@@ -130,6 +139,7 @@ class Chaos:
                 role=f"kv_{side}",
                 mode=self._mode,
                 tree=self._tree,
+                runner=self._runner,
                 host=host,
                 connector={"engine_id": side, "kv_connector_extra_config": extra},
                 args=[

@@ -24,7 +24,7 @@ START_SECONDS = 600
 REQUEST_SECONDS = 60
 
 # What fits many engines on a small CPU. Later arguments override these.
-_DEFAULT_ARGS = [
+DEFAULT_ARGS = [
     "--dtype=float32",
     "--enforce-eager",
     "--skip-tokenizer-init",
@@ -32,9 +32,12 @@ _DEFAULT_ARGS = [
     "--max-model-len=1024",
     "--max-num-seqs=16",
     "--max-num-batched-tokens=512",
-    "--kv-cache-memory-bytes=64M",
-    "--no-enable-prefix-caching",
 ]
+# The GPU runner's worker reports its memory, as a GPU does, and it keeps its cache.
+_RUNNER_ARGS = {
+    "gpu": [],
+    "cpu": ["--kv-cache-memory-bytes=64M", "--no-enable-prefix-caching"],
+}
 _ports = itertools.cycle(range(20000 + os.getpid() % 50 * 100, 32000))
 
 
@@ -96,6 +99,8 @@ class Engine:
         tree=None,
         host=None,
         connector=None,
+        runner="cpu",
+        python=sys.executable,
     ):
         self.model, self.name = model, layout
         self.layout = Layout.parse(layout)
@@ -105,9 +110,10 @@ class Engine:
         self.log_file = logs / f"engine-{port}.log"
         command = [
             *(host.prefix if host else ()),
-            *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model.path),
+            *(python, "-m", "vllm.entrypoints.cli.main", "serve", model.path),
             *(
-                *_DEFAULT_ARGS,
+                *DEFAULT_ARGS,
+                *_RUNNER_ARGS[runner],
                 *model.engine_args,
                 f"--host={address}",
                 f"--port={port}",
@@ -125,6 +131,10 @@ class Engine:
             **self.layout.env,
             **(env or {}),
         }
+        if runner == "gpu":
+            env = sandbox.with_triton(env, python) | {
+                "STAGEWISE_TESTBED_RUNNER": runner
+            }
         self._command, self._env = command, env
         self.start()
 
@@ -147,6 +157,11 @@ class Engine:
     @property
     def log(self):
         return self.log_file.read_text(errors="replace")
+
+    @property
+    def workers(self):
+        """What each worker of the GPU runner says that it runs."""
+        return [*map(json.loads, re.findall(r"Testbed worker: (.*?}})", self.log))]
 
     def is_healthy(self):
         try:
@@ -204,6 +219,11 @@ class Engine:
         )
         reply.raise_for_status()
         return [each["embedding"] for each in reply.json()["data"]]
+
+    def develop(self, path, **body):
+        """Call an endpoint that `VLLM_SERVER_DEV_MODE=1` adds."""
+        reply = requests.post(f"{self.url}/{path}", json=body, timeout=REQUEST_SECONDS)
+        reply.raise_for_status()
 
     def samples(self, name):
         text = requests.get(f"{self.url}/metrics", timeout=REQUEST_SECONDS).text

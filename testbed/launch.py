@@ -32,3 +32,10 @@ def launch_shared(tmp_path_factory):
     """Starts engines, and stops them after the module's last test."""
     with _launcher(tmp_path_factory) as launch:
         yield launch
+
+
+@pytest.fixture(scope="class")
+def launch_for_class(tmp_path_factory):
+    """Starts engines, and stops them after the class's last test."""
+    with _launcher(tmp_path_factory) as launch:
+        yield launch

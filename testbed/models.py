@@ -195,12 +195,17 @@ def generated(kind):
     return Model(folder, [Case(*case) for case in cases], _ENGINE_ARGS.get(kind, ()))
 
 
-def longer_cases(model, count):
-    """A model's cases, continued for more tokens."""
+def reference(model):
+    """The model as transformers runs it."""
     import transformers
 
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model.path).eval()
-    return [greedy(reference, case.prompt, count) for case in model.cases]
+    return transformers.AutoModelForCausalLM.from_pretrained(model.path).eval()
+
+
+def longer_cases(model, count):
+    """A model's cases, continued for more tokens."""
+    truth = reference(model)
+    return [greedy(truth, case.prompt, count) for case in model.cases]
 
 
 def pooling_args(folder):

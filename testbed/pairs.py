@@ -8,6 +8,11 @@ from testbed.engines import wait_until
 from testbed.models import NEW_TOKENS
 
 
+def fresh():
+    """Fields that keep a request from hitting any prefix cache."""
+    return {"cache_salt": uuid.uuid4().hex}
+
+
 def prefill(producer, prompt, request_id=None, with_id=False, **more):
     """Run the prefill leg, and return what a proxy passes to the decode leg.
 
@@ -89,13 +94,14 @@ def assert_released(producer, expired_before=0):
     assert producer.metric("nixl_num_kv_expired_reqs_total") == expired_before
 
 
-def assert_pair_works(producer, consumer, **how):
+def assert_pair_works(producer, consumer, cases=None, **how):
     """Answers equal transformers', come from transferred KV, and leak no block."""
-    cases = producer.model.cases
+    cases = cases or producer.model.cases
     expired = producer.metric("nixl_num_kv_expired_reqs_total")
     # The consumer may compute each prompt's last token itself.
     with receiving(consumer, 2 * sum(len(case.prompt) - 1 for case in cases)):
         assert_answers(
-            lambda prompt: disaggregate(producer, consumer, prompt, **how), cases
+            lambda prompt: disaggregate(producer, consumer, prompt, **how | fresh()),
+            cases,
         )
     assert_released(producer, expired)

@@ -23,6 +23,9 @@ PINS = CHECKOUT / "deploy" / "image" / f"{VLLM_VERSION}.json"
 # aibrix-kvcache asks for these, for parts that the connector does not use. netifaces
 # has no wheel.
 _UNUSED = ("asyncio", "netifaces", "pyroscope-io", "rocksdict")
+IMAGE_PYTHON = "3.14"
+# These have no wheel for that Python, and only the store's client needs them.
+_STORE_ONLY = ("aibrix-kvcache=", "cityhash=", "infinistore=")
 
 
 def uv(*args, **options):
@@ -50,18 +53,43 @@ def source(version=VLLM_VERSION):
     return folder / name.removesuffix(".tar.gz")
 
 
-def environment():
+def environment(python=sys.executable):
     """A virtual environment with all that vLLM needs, but without vLLM."""
     nixl = f"nixl=={json.loads(PINS.read_text())['nixl']}"
+    is_own = python == sys.executable
 
     def build(folder):
         require_build_machine()
-        uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
-        install = ["pip", "install", "--no-deps", "--python", folder]
-        uv(*install, "--requirement", REQUIREMENTS, nixl)
+        uv("venv", "--quiet", "--allow-existing", "--python", python, folder)
+        lines = REQUIREMENTS.read_text().splitlines()
+        wanted = [each for each in lines if is_own or not each.startswith(_STORE_ONLY)]
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", folder]
+        uv(*install, "--requirement=-", nixl, input="\n".join(wanted).encode())
 
-    inputs = [REQUIREMENTS, nixl, sys.version, sys.base_prefix]
+    inputs = [REQUIREMENTS, nixl, sys.version, sys.base_prefix if is_own else python]
     return cached("env", inputs, build, "Installing vLLM's dependencies (7 GB)")
+
+
+def image_python():
+    """The Python of vLLM's official image, in an environment with all it needs."""
+
+    def build(folder):
+        python = folder / "bin" / "python"
+        if found := shutil.which(f"python{IMAGE_PYTHON}"):
+            uv("venv", "--quiet", "--allow-existing", "--python", found, folder)
+        elif shutil.which("micromamba"):
+            prefix = ["--prefix", folder / "conda", "--channel", "conda-forge"]
+            run("micromamba", "create", "-qy", *prefix, f"python={IMAGE_PYTHON}")
+        else:
+            uv("python", "install", "--no-bin", "--install-dir", folder, IMAGE_PYTHON)
+        if not python.exists():
+            python.parent.mkdir()
+            python.symlink_to(next(folder.glob(f"*/bin/python{IMAGE_PYTHON}")))
+
+    folder = cached("python", [IMAGE_PYTHON], build, f"Getting Python {IMAGE_PYTHON}")
+    python = environment(str(folder / "bin" / "python")) / "bin" / "python"
+    triton(python)
+    return python
 
 
 def site_packages():
@@ -140,15 +168,17 @@ def bench_packages():
     return cached("bench", inputs, build, "Installing Mooncake and matplotlib")
 
 
-def triton():
+def triton(python=sys.executable):
     """A folder for the import path. In the environment it would change the kernels."""
     requirements = CHECKOUT / "requirements" / "triton.txt"
+    ask = [python, "-c", "import sys; print(sys.version)"]
+    version = sys.version if python == sys.executable else subprocess.check_output(ask)
 
     def build(folder):
-        install = ["pip", "install", "--quiet", "--no-deps", "--python", environment()]
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", python]
         uv(*install, "--target", folder, "--requirement", requirements)
 
-    return cached("triton", [requirements, sys.version], build, "Installing Triton")
+    return cached("triton", [requirements, version], build, "Installing Triton")
 
 
 def _without(*packages):

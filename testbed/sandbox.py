@@ -68,14 +68,22 @@ def environment(tree):
     }
 
 
+def with_triton(env, python=sys.executable):
+    """Those variables, plus Triton, whose kernels then run as numpy."""
+    return env | {
+        "PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{provision.triton(python)}",
+        "TRITON_INTERPRET": "1",
+        # With this, vLLM does not turn Triton off for want of a GPU.
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+
 def run(command, tree, cwd=CHECKOUT, triton=False, **options):
     """Run `command` against `tree` and return its exit status."""
     provision.source()
-    env = environment(tree)
-    if triton:
-        env["PYTHONPATH"] += f"{os.pathsep}{provision.triton()}"
-        # With the second, vLLM does not turn Triton off for want of a GPU.
-        env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    if not ON_0_10:
+        provision.triton()
+    env = with_triton(environment(tree)) if triton else environment(tree)
     user = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
     # In a pid namespace, nothing that the command starts outlives it.
     unshare = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]

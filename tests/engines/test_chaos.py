@@ -21,7 +21,9 @@ FREEZE, PARTITION, KILL = (fault for fault in FAULTS if fault[1] == "producer")
     ],
 )
 def test_chaos(tmp_path, capsys, mode, count, faults):
-    report = Chaos(tmp_path, mode).run(count, faults, replicas=faults == FAULTS)
+    # Triton's interpreter is too slow for thousands of requests.
+    chaos = Chaos(tmp_path, mode, runner="cpu" if faults == FAULTS else "gpu")
+    report = chaos.run(count, faults, replicas=faults == FAULTS)
     with capsys.disabled():
         print(f"\n{report}")
     assert report.violations == []

@@ -17,7 +17,7 @@ LAYOUTS = {
     "nemotron-h": ["1x3:4,1,3", "2x1", "1x3:3,4,1"],
     "qwen3-next": ["1x2:2,4", "2x1", "1x3:3,2,1"],
 }
-IN_MAKE_TEST = {("gemma3", "push"), ("nemotron-h", "pull")}
+IN_MAKE_TEST = {("gemma3", "push")}
 
 
 def chosen_groups(engine):

@@ -18,20 +18,12 @@ def env(folder):
     return store.on_disk(folder, BLOCK_SIZE=reuse.CHUNK)
 
 
-@pytest.mark.parametrize(
-    ("kind", "layouts"),
-    [
-        pytest.param("llama", OTHERS[-1:], id="short"),
-        *(
-            pytest.param(kind, OTHERS, id=kind, marks=pytest.mark.slow)
-            for kind in ("llama", "gemma2", "mla")
-        ),
-    ],
-)
-def test_other_layouts_reuse_the_store(launch, folder, env, kind, layouts):
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mla"])
+def test_other_layouts_reuse_the_store(launch, folder, env, kind):
     writer, *readers = (
         launch(layout, kind, connector=reuse.AIBRIX, env=env)
-        for layout in ("2x2", *layouts)
+        for layout in ("2x2", *OTHERS)
     )
     reuse.assert_fills_the_store(writer, kinds=2 if kind == "gemma2" else 1)
     for reader in readers:

@@ -8,6 +8,8 @@ _POLL_MICROSECONDS = 10_000
 
 
 def platform():
+    if os.environ.get("STAGEWISE_TESTBED_RUNNER") == "gpu":
+        return "stagewise_testbed.gpu_runner.GpuRunnerPlatform"
     return "stagewise_testbed.cpu.TestbedPlatform"
 
 

@@ -7,6 +7,8 @@ import torch
 
 from vllm.platforms.cpu import CpuPlatform
 
+_CONV_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
+
 
 class TestbedPlatform(CpuPlatform):
     # vLLM places Ray workers by this resource, which `--num-gpus` merely declares.
@@ -30,10 +32,15 @@ class TestbedPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
+        before = dict(os.environ)
         # On x86 the parent insists on Triton, whichever model runner is used.
         with patch("vllm.triton_utils.HAS_TRITON", True):
             super().check_and_update_config(vllm_config)
-        # Forked workers start twice as fast. CUDA builds of torch refuse a fork
-        # even where there is no GPU.
-        torch.cuda._is_in_bad_fork = lambda: False
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        # With NIXL the parent chooses DS. On a GPU, only a user does.
+        if _CONV_LAYOUT not in before:
+            os.environ.pop(_CONV_LAYOUT, None)
+        if not os.environ.get("STAGEWISE_TESTBED_SPAWN"):
+            # Forked workers start twice as fast. CUDA builds of torch refuse a fork
+            # even where there is no GPU.
+            torch.cuda._is_in_bad_fork = lambda: False
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from vllm.platforms import PlatformEnum
+from vllm.platforms import current_platform
 from vllm.v1.kv_offload.cpu.engines.base import CopyBatch, CopyEngine, CopyStream
 from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
 from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
@@ -84,4 +84,6 @@ class Runtime(DeviceRuntime):
 
 @functools.cache
 def install():
-    DeviceRuntimeFactory.register(PlatformEnum.CPU, __name__, Runtime.__name__)
+    # The family tier runs under the CUDA platform, which has a runtime of its own.
+    DeviceRuntimeFactory._registry.pop(current_platform._enum, None)
+    DeviceRuntimeFactory.register(current_platform._enum, __name__, Runtime.__name__)
