@@ -17,7 +17,7 @@ MARKS := not slow
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
 	test-engines test-infinistore test-upstream test-packaging test-series \
-	test-benchmarks test-0.35.0 test-0.10.2 bench testbed edit export lock release
+	test-benchmarks test-0.35.0 test-0.10.2 bench families testbed edit export lock release test-families system
 
 help: ## list the targets
 	@sed -n 's/^\([a-z0-9.-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -34,12 +34,16 @@ $(TOOLS): requirements/dev.txt
 demo: $(TOOLS) ## serve a model with PP2 prefill and PP2 decode, on the CPU
 	@$(TESTBED) demo
 
-quick: lint ## the checks for an edit loop
-	$(BIN)/pytest -q tests/applier tests/check tests/overlay
-	$(TESTBED) run pytest -q -m 'not slow and not matrix' tests/connector \
-		--ignore=tests/connector/store
+quick: $(TOOLS) ## the checks for an edit loop, in about 30 seconds
+	@$(TESTBED) run pytest -q -m quick tests/connector & connector=$$!; \
+		$(MAKE) -s lint && $(BIN)/pytest -q tests/applier/test_apply.py \
+			tests/applier/test_diff.py tests/check tests/overlay; \
+		tools=$$?; wait $$connector && exit $$tools
 
-test: lint test-tools test-connector test-upstream test-packaging test-engines test-series test-benchmarks test-0.35.0 test-0.10.2 ## what CI runs
+test: system lint test-tools test-connector test-families test-upstream test-packaging test-engines test-series test-benchmarks test-0.35.0 test-0.10.2 ## what CI runs
+
+system:
+	@.ci/packages
 
 test-full: MARKS :=
 test-full: test test-infinistore ## the same, with the slow matrices and InfiniStore
@@ -61,7 +65,11 @@ test-connector: $(TOOLS) ## the connector over real NIXL, with no model
 	$(TESTBED) run pytest -q -m '$(MARKS)' tests/connector tests/any_release
 	$(TESTBED) run --triton pytest -q tests/connector/interpreted
 
+test-families: $(TOOLS) ## vLLM's own model classes under the connector
+	$(TESTBED) run pytest -q -m '$(MARKS)' tests/families
+
 test-engines: $(TOOLS) ## full engines against transformers
+	$(TESTBED) python
 	$(TESTBED) run pytest -v -m '$(MARKS)' tests/engines
 
 test-infinistore: $(TOOLS) ## the store against real InfiniStore and Redis
@@ -71,8 +79,9 @@ test-infinistore: $(TOOLS) ## the store against real InfiniStore and Redis
 test-upstream: $(TOOLS) ## vLLM's own tests
 	$(BIN)/pytest -q -m '$(MARKS)' tests/upstream
 
-test-packaging: $(TOOLS) ## the package and the image
-	$(BIN)/pytest -q -m '$(MARKS)' tests/packaging
+test-packaging: system $(TOOLS) ## the package and the image
+	$(BIN)/pytest -q -m '$(MARKS)' tests/packaging \
+		$(if $(filter no,$(IMAGE_TESTS)),--ignore=tests/packaging/test_image.py)
 
 test-series: $(TOOLS) ## the patch files, and that each patch is needed
 	$(BIN)/pytest -q -m '$(MARKS)' tests/series
@@ -95,6 +104,9 @@ test-0.10.2: $(TOOLS) ## that sealed series; test-full adds its image and upstre
 bench: $(TOOLS) ## measure against stock and peers; BENCH='transfer store' picks some
 	$(if $(BENCH),,$(TESTBED) run env VLLM_LOGGING_LEVEL=ERROR python -m benchmarks.grouping)
 	$(BIN)/python -m benchmarks $(BENCH)
+
+families: $(TOOLS) ## run every model family, and rewrite its table in docs/support.md
+	$(TESTBED) run python -m testbed.families
 
 testbed: $(TOOLS) ## run CMD='...' against the patched vLLM
 	$(TESTBED) run $(CMD)

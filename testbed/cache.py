@@ -15,6 +15,7 @@ NEWEST = supported_versions(CHECKOUT)[-1]
 # The release under test. Everything that the testbed builds or runs is for this one.
 VLLM_VERSION = os.environ.get("STAGEWISE_VLLM") or NEWEST
 SEALED = VLLM_VERSION != NEWEST
+ON_0_35 = VLLM_VERSION == "0.35.0"
 ON_0_10 = VLLM_VERSION == "0.10.2"
 
 _home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"

@@ -41,4 +41,4 @@ def assert_store_variables(engine):
     assert {host: json.loads(values) for host, values in found.items()} == {
         "head": ON_THE_DRIVER,
         "second": ON_THE_DRIVER | {DEVICES: "ibp1:1"},
-    }
+    }, "the variables did not arrive"

@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 _NEED_VLLM = {
     "connector",
     "engines",
+    "families",
     "infinistore",
     "any_release",
     "sealed",

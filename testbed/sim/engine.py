@@ -28,17 +28,9 @@ from vllm.v1.engine import core as engine_core
 from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.request import Request
 
-BLOCK_SIZE = 32
-_DEFAULT_ARGS = {
-    "block_size": BLOCK_SIZE,
-    "dtype": "float32",
-    "enable_prefix_caching": True,
-    "enforce_eager": True,
-    "max_model_len": 512,
-    "max_num_batched_tokens": 256,
-    "max_num_seqs": 8,
-    "skip_tokenizer_init": True,
-}
+# How long a hang is waited for. A run that expects hangs sets fewer seconds.
+_PATIENCE = int(os.environ.get("STAGEWISE_TESTBED_PATIENCE", 30))
+_DEFAULT_ARGS = {"enforce_eager": True, "max_num_seqs": 8, "skip_tokenizer_init": True}
 
 
 @contextlib.contextmanager
@@ -139,7 +131,7 @@ class SimEngine:
         """Start the engine.
 
         Args:
-            model: A `Model`.
+            model: A `Model`, or anything else that names its workers and arguments.
             layout: Such as `2x3:1,5,2`.
             role: The KV role, or None for no connector.
             mode: `pull` or `push`.
@@ -168,13 +160,14 @@ class SimEngine:
                 engine_id=engine_id,
                 kv_buffer_device="cpu",
                 kv_load_failure_policy=policy,
-                enable_kv_checksum=checksum,
                 # A lease this long never ends, so only a reader can free blocks.
                 kv_connector_extra_config={"num_threads": 0, "kv_lease_duration": 3600}
                 | (extra or {}),
+                **{"enable_kv_checksum": True} if checksum else {},
             )
         args = (
             _DEFAULT_ARGS
+            | model.engine_args
             | {
                 "model": str(model.folder),
                 "tensor_parallel_size": self.layout.tp,
@@ -200,7 +193,7 @@ class SimEngine:
             config.scheduler_config.async_scheduling = async_scheduling
             if drafts:
                 config.speculative_config = _drafting(config, drafts)
-            config.model_config.model_arch_config.is_deepseek_mla = model.uses_mla
+            model.adjust(config)
             executor = functools.partial(
                 SimExecutor, model=model, memory=memory, prepare=prepare
             )
@@ -366,11 +359,11 @@ class SimEngine:
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
 
 
-def run_until(condition, *engines, seconds=30):
+def run_until(condition, *engines, seconds=_PATIENCE, otherwise="nothing happened"):
     """Step the engines in turn until the condition holds."""
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, f"nothing happened for {seconds} s"
+        assert time.monotonic() < deadline, f"{otherwise} after {seconds} s"
         for engine in engines:
             engine.step()
         time.sleep(0.001)

@@ -2,12 +2,11 @@
 
 import itertools
 import pickle
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
 from testbed.sim import groups
 from testbed.sim import model as toy
-from testbed.sim.worker import Worker
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -38,8 +37,9 @@ class SimExecutor(Executor):
     def _init_executor(self):
         tp = self.parallel_config.tensor_parallel_size
         pp = self.parallel_config.pipeline_parallel_size
+        new = self.model.worker_class
         self.workers = [
-            Worker(self.vllm_config, self.model, self.memory[stage], stage, rank)
+            new(self.vllm_config, self.model, self.memory[stage], stage, rank)
             for stage, rank in itertools.product(range(pp), range(tp))
         ]
         for worker in self.workers if self._prepare else ():
@@ -63,8 +63,11 @@ class SimExecutor(Executor):
         call = "initialize_from_config", (kv_cache_configs,)
         with groups.installed(), ThreadPoolExecutor(len(self.workers)) as pool:
             futures = [pool.submit(self._call, w, *call) for w in self.workers]
-        for future in futures:
-            future.result()
+            for future in as_completed(futures):
+                if error := future.exception():
+                    for pipeline in self._pipelines:
+                        pipeline.barrier.abort()
+                    raise error
 
     def compile_or_warm_up_model(self):
         self.collective_rpc("compile_or_warm_up_model")
@@ -104,15 +107,15 @@ class SimExecutor(Executor):
             for ids, more in zip(self._sequences[req_id].block_ids, new_ids or ()):
                 ids += more
         computed |= zip(running.req_ids, running.num_computed_tokens)
-        drafts = step.scheduled_spec_decode_tokens
         return {
-            req_id: self._advance(
-                req_id, computed[req_id], count, len(drafts.get(req_id, ()))
-            )
-            for req_id, count in step.num_scheduled_tokens.items()
+            req_id: self._advance(step, req_id, computed[req_id])
+            for req_id in step.num_scheduled_tokens
         }
 
-    def _advance(self, req_id, computed, count, num_drafts):
+    def _advance(self, step, req_id, computed):
+        count = step.num_scheduled_tokens[req_id]
+        num_drafts = len(step.scheduled_spec_decode_tokens.get(req_id, ()))
+        checkpoints = getattr(step, "mamba_prefill_checkpoints", None)
         self.first_computed.setdefault(req_id, computed)
         sequence = self._sequences[req_id]
         tokens = sequence.tokens
@@ -123,6 +126,10 @@ class SimExecutor(Executor):
         hashes = toy.prefix_hashes([*tokens, *accepted, *rejected][: computed + count])
         for worker in self.workers:
             sequence.corrupt |= not worker.forward(sequence.block_ids, hashes, computed)
+            for group, requests in (checkpoints or {}).items():
+                if req_id in requests:
+                    offset, block = requests[req_id]
+                    worker.export_state(group, block, hashes[: computed + offset])
         if computed + count < len(tokens):
             return []
         sampled = toy.answer(tokens, len(accepted) + 1)

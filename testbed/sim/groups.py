@@ -5,9 +5,31 @@ import threading
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from vllm.config import vllm as config_module
 from vllm.distributed import parallel_state
 
 _current = threading.local()
+# vLLM keeps a process's configuration in a global, so workers take turns. A test may
+# step one engine from within another's call.
+_turn = threading.RLock()
+
+
+@contextlib.contextmanager
+def _as_worker(config):
+    with _turn, patch.object(config_module, "_current_vllm_config", config):
+        yield
+
+
+@contextlib.contextmanager
+def _waiting():
+    """Lets other workers run. The last one to end its turn leaves no configuration."""
+    own, config_module._current_vllm_config = config_module._current_vllm_config, None
+    _turn.release()
+    try:
+        yield
+    finally:
+        _turn.acquire()
+        config_module._current_vllm_config = own
 
 
 class _Group:
@@ -29,9 +51,10 @@ class Pipeline:
     def broadcast(self, value, is_source):
         if is_source:
             self._value = value
-        self.barrier.wait()
-        value = self._value
-        self.barrier.wait()
+        with _waiting():
+            self.barrier.wait()
+            value = self._value
+            self.barrier.wait()
         return value
 
 
@@ -56,4 +79,5 @@ def acting_for(worker, pipeline):
             value, src == worker.stage
         ),
     )
-    yield
+    with _as_worker(worker.vllm_config):
+        yield

@@ -8,11 +8,13 @@ import transformers
 
 from testbed.cache import cached
 from testbed.sim.layers import PRIME, AttentionLayer, StateLayer
+from testbed.sim.worker import Worker
 
 VOCABULARY = 1000
 # What the model samples after it has read wrong KV.
 WRONG_TOKEN = 0
 WINDOW = 64
+BLOCK_SIZE = 32
 
 
 def prefix_hashes(tokens):
@@ -57,6 +59,26 @@ class Model:
     window: int = WINDOW
     head_size: int = 4
     dim_first: bool = False
+
+    worker_class = Worker
+
+    @property
+    def engine_args(self):
+        return {
+            "block_size": BLOCK_SIZE,
+            "dtype": "float32",
+            "enable_prefix_caching": True,
+            "max_model_len": 512,
+            "max_num_batched_tokens": 256,
+        }
+
+    def adjust(self, config):
+        """Say what the `config.json` of a Llama cannot."""
+        config.model_config.model_arch_config.is_deepseek_mla = self.uses_mla
+
+    @property
+    def has_state(self):
+        return bool(set(self.pattern) & set("MG"))
 
     @property
     def uses_mla(self):

@@ -2,6 +2,7 @@
 
 import random
 import time
+import uuid
 
 from testbed.sim import model as toy
 from testbed.sim.engine import run_until
@@ -21,11 +22,16 @@ def lag(workers, lagging=True):
 
 
 class Pair:
-    def __init__(self, producer, consumer):
-        self.producer, self.consumer = producer, consumer
+    """With `ids`, the proxy sets a `transfer_id`, as stock's push needs."""
 
-    def run_until(self, condition):
-        run_until(condition, self.producer, self.consumer)
+    def __init__(self, producer, consumer, ids=False):
+        self.producer, self.consumer, self.ids = producer, consumer, ids
+
+    def run_until(self, condition, **options):
+        run_until(condition, self.producer, self.consumer, **options)
+
+    def finish(self, reply):
+        self.run_until(lambda: reply.finish_reason, otherwise="the request hangs")
 
     def run_for(self, steps):
         remaining = iter(range(steps))
@@ -35,22 +41,27 @@ class Pair:
         end = time.monotonic() + seconds
         self.run_until(lambda: time.monotonic() > end)
 
+    def _id(self, name):
+        return {"transfer_id": name} if self.ids else {}
+
     def prefill(self, prompt, name=None, **fields):
         """The finished prefill leg."""
         params = {"do_remote_decode": True, "do_remote_prefill": False}
-        reply = self.producer.submit(prompt, params, 1, name, **fields)
+        name = name or uuid.uuid4().hex
+        reply = self.producer.submit(prompt, params | self._id(name), 1, name, **fields)
         self.run_until(lambda: reply.finish_reason)
         return reply
 
     def decode(self, prefilled, max_tokens=NEW_TOKENS, **changes):
         """Queue the decode leg, with any changes to its parameters."""
         name = prefilled.id.rpartition("-")[0]
-        params = prefilled.params | changes
+        params = prefilled.params | self._id(name) | changes
         return self.consumer.submit(prefilled.prompt, params, max_tokens, name)
 
     def decode_early(self, prompt, name, **more):
         """Queue a push's decode leg, as a router does that has had no reply yet."""
-        params = {"do_remote_prefill": True, "remote_request_id": name} | more
+        params = {"do_remote_prefill": True, "remote_request_id": name}
+        params |= self._id(name) | more
         return self.consumer.submit(prompt, self.producer.address | params, name=name)
 
     def decode_while_lagging(self, prefilled, late):
@@ -63,13 +74,15 @@ class Pair:
         return reply
 
     def assert_right(self, reply, count=NEW_TOKENS):
-        self.run_until(lambda: reply.finish_reason)
-        assert reply.tokens == toy.answer(reply.prompt, count)
+        self.finish(reply)
+        assert reply.finish_reason != "error", "the request failed"
+        assert reply.tokens == toy.answer(reply.prompt, count), "wrong tokens"
 
     def assert_transferred(self, reply, count=NEW_TOKENS):
         """The decode leg gives the right tokens from KV that it did not compute."""
         self.assert_right(reply, count)
-        assert self.consumer.executor.first_computed[reply.id] == len(reply.prompt) - 1
+        loaded = self.consumer.executor.first_computed[reply.id]
+        assert loaded == len(reply.prompt) - 1, "the decoder computed the prompt"
 
     def assert_computed(self, reply):
         """The decode leg gives the right tokens, and has loaded no KV."""
@@ -77,21 +90,22 @@ class Pair:
         assert self.consumer.executor.first_computed[reply.id] == 0
 
     def assert_failed(self, reply):
-        self.run_until(lambda: reply.finish_reason)
-        assert (reply.finish_reason, reply.tokens) == ("error", [])
+        self.finish(reply)
+        assert toy.WRONG_TOKEN not in reply.tokens, "wrong tokens"
+        assert (reply.finish_reason, reply.tokens) == ("error", []), "no error"
 
     def assert_drained(self):
         """Both pools are whole again."""
         self.run_until(
-            lambda: not self.producer.used_blocks + self.consumer.used_blocks
+            lambda: not self.producer.used_blocks + self.consumer.used_blocks,
+            otherwise="blocks are still held",
         )
 
     def assert_released(self, *prefilled):
         """Both pools are whole again, and each prefill was freed exactly once."""
         self.assert_drained()
-        assert [self.producer.sent[reply.id] for reply in prefilled] == [1] * len(
-            prefilled
-        )
+        for reply in prefilled:
+            assert self.producer.sent[reply.id] == 1, "a prefill was not freed once"
         # A notification too many reaches a worker that has forgotten the request.
         for worker in self.producer.workers:
             nixl = worker.connector.connector_worker

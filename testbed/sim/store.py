@@ -36,9 +36,7 @@ class StoreEngine(SimEngine):
             both = [config, NIXL] if nixl else [NIXL, config]
             config = config | {"kv_connector": "MultiConnector"}
             config["kv_connector_extra_config"] = {"connectors": both}
-        options.setdefault(
-            "enable_prefix_caching", bool(set(model.pattern) & set("MG"))
-        )
+        options.setdefault("enable_prefix_caching", model.has_state)
         super().__init__(
             model,
             layout,

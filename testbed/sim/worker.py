@@ -4,8 +4,10 @@ import copy
 import pickle
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
+from testbed.cache import ON_0_35
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.utils import get_pp_indices
@@ -21,6 +23,11 @@ def _copy_blocks(sources, destinations, source_ids, destination_ids, direction):
         destinations[name][destination_ids] = source[source_ids]
 
 
+def _zeros(size):
+    """Unlike torch's, these take memory only once they are written to."""
+    return torch.from_numpy(np.zeros(size, np.int8))
+
+
 class Worker:
     """Its public methods are the calls that the engine core and executor make.
 
@@ -34,17 +41,21 @@ class Worker:
     def __init__(self, config, model, memory, stage, rank):
         self.model, self.memory, self.stage, self.rank = model, memory, stage, rank
         self.lagging, self._backlog, self.connector = False, [], None
-        tp = config.parallel_config.tensor_parallel_size
-        pp = config.parallel_config.pipeline_parallel_size
-        self.index = stage * tp + rank
-        span = range(*get_pp_indices(len(model.pattern), stage, pp))
-        self.layers = model.layers(span, stage == pp - 1, rank, tp)
+        self.index = stage * config.parallel_config.tensor_parallel_size + rank
         self.vllm_config = own = copy.copy(config)
         own.cache_config = copy.copy(config.cache_config)
         own.parallel_config = copy.copy(config.parallel_config)
         own.parallel_config.rank = self.index
         own.compilation_config = copy.copy(config.compilation_config)
-        own.compilation_config.static_forward_context = self.layers
+        own.compilation_config.static_forward_context = self.layers = {}
+        self.load_model()
+
+    def load_model(self):
+        """Put this rank's layers into `self.layers`."""
+        sizes = self.vllm_config.parallel_config
+        tp, pp = sizes.tensor_parallel_size, sizes.pipeline_parallel_size
+        span = range(*get_pp_indices(len(self.model.pattern), self.stage, pp))
+        self.layers |= self.model.layers(span, self.stage == pp - 1, self.rank, tp)
 
     def get_kv_cache_layer_configs(self):
         return {
@@ -52,20 +63,25 @@ class Worker:
             for name, layer in self.layers.items()
         }
 
+    def set_mamba_block_size(self, size):
+        self.vllm_config.cache_config.mamba_block_size = size
+
     def determine_available_memory(self):
         return self.memory
 
-    def initialize_from_config(self, kv_cache_configs):
-        self.kv_cache_config = config = kv_cache_configs[self.index]
-        kernel_blocks = [
+    def kernel_block_sizes(self):
+        return [
             group.block_size
             if issubclass(group.manager_cls, MambaManager)
             else self.model.kernel_block or group.block_size
-            for group in config.kv_cache_groups
+            for group in self.kv_cache_config.kv_cache_groups
         ]
+
+    def initialize_from_config(self, kv_cache_configs):
+        self.kv_cache_config = config = kv_cache_configs[self.index]
         layout = self.vllm_config.cache_config.get_resolved_kv_cache_layout()
         self.caches = allocate_kv_cache(
-            config, torch.device("cpu"), layout, kernel_blocks
+            config, torch.device("cpu"), layout, self.kernel_block_sizes(), _zeros
         )
         if self.vllm_config.kv_transfer_config:
             self.connector = KVConnectorFactory.create_connector(
@@ -80,8 +96,9 @@ class Worker:
                 get_kv_transfer_group=lambda: self.connector,
                 copy_kv_blocks=_copy_blocks,
             ):
+                args = self.kv_cache_config, self.caches, None
                 self._hooks = runner_hooks.ActiveKVConnector(
-                    self.vllm_config, self.kv_cache_config, self.caches, None
+                    self.vllm_config, *([self.caches] if ON_0_35 else args)
                 )
 
     def update_max_model_len(self, length):
@@ -131,8 +148,9 @@ class Worker:
         """The connector's outputs for this step and any that were put off."""
         steps = [] if self.lagging else self._backlog
         outputs = [self._hooks.no_forward(step) for step in steps]
-        # Where there are checksums, they have been computed by now.
-        self._hooks.add_kv_checksums(None)
+        if not ON_0_35:
+            # Where there are checksums, they have been computed by now.
+            self._hooks.add_kv_checksums(None)
         steps.clear()
         return outputs
 

@@ -13,7 +13,7 @@ def test_only_the_group_with_a_broken_link_is_off(tmp_path, probe):
     """Report D's layout: TP2 x PP8 on two nodes."""
     broken = [(1, 6, 7), (1, 7, 6)]
     cluster = Cluster(tmp_path, [range(8)] * 2, 2, broken, probe)
-    assert cluster.start() == ["on"] * 7 + ["off"]
+    assert cluster.start() == ["on"] * 7 + ["off"], "a broken link is missed"
     assert [len(each["pairs"]) for each in cluster.probes] == [2] * 8 * bool(probe)
 
 

@@ -98,3 +98,13 @@ def test_unsupported_pairs(check, config, prefill, decode, release, says):
 )
 def test_bad_input(check, config, layout, args, code):
     assert check(config, layout, "1x1", *args)[1]["error"]["code"] == code
+
+
+@pytest.mark.parametrize(
+    ("config", "version", "is_needed"),
+    [(HYBRID, "0.35.0", True), (HYBRID, "0.36.0", False), (LLAMA, "0.35.0", False)],
+)
+def test_the_layout_that_mamba_state_needs(check, config, version, is_needed):
+    setting, args = "VLLM_SSM_CONV_STATE_LAYOUT=DS", (config, "1x1", "1x2")
+    assert check(*args, f"--vllm={version}")[1]["needs"] == [setting] * is_needed
+    assert (setting in check(*args, f"--vllm={version}", text=True)[1]) == is_needed

@@ -13,6 +13,21 @@ from testbed.sim.process import SimProcess
 DENSE = Model("F" * 8)
 
 
+# Each test of these files is in `make quick` with its first case.
+QUICK = {"pull", "push", "push_pairing", "stages", "failure_reports", "retries"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        is_long = any(map(item.get_closest_marker, ["matrix", "slow"]))
+        subject = item.path.stem.removeprefix("test_")
+        if subject in QUICK and not is_long and item.function not in seen:
+            seen.add(item.function)
+            item.add_marker("quick")
+
+
 @pytest.fixture(autouse=True)
 def seeded(request):
     random.seed(request.node.nodeid)
@@ -44,9 +59,9 @@ def start_process():
 def pair(start):
     """Starts two engines. `p` and `d` hold the options of one side only."""
 
-    def pair(prefill, decode, p=None, d=None, **both):
+    def pair(prefill, decode, p=None, d=None, ids=False, **both):
         producer = start(prefill, **both | (p or {}))
-        return Pair(producer, start(decode, **both | (d or {})))
+        return Pair(producer, start(decode, **both | (d or {})), ids)
 
     return pair
 

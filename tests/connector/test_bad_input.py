@@ -27,8 +27,9 @@ def wrong_values(mode):
 
 
 @modes
-def test_wrong_parameters(pair, mode):
-    engines = pair("1x2", "1x2", mode=mode, enable_prefix_caching=False)
+@pytest.mark.parametrize(("prefill", "decode"), [("2x1", "1x1"), ("1x2", "1x2")])
+def test_wrong_parameters(pair, mode, prefill, decode):
+    engines = pair(prefill, decode, mode=mode, enable_prefix_caching=False)
     engines.assert_serves(new_prompt(10))
     prefilled = engines.prefill(new_prompt(100))
     for change in wrong_values(mode):

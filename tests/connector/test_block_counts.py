@@ -40,7 +40,7 @@ def test_bad_block_ids_fail_one_request(pair, vllm_log, decode):
         engines.assert_failed(
             engines.decode(prefilled, remote_block_ids=block_ids, remote_checksum=None)
         )
-        assert message in vllm_log.text
+        assert message in vllm_log.text, "the bad block is not named"
     engines.assert_transferred(engines.decode(prefilled))
     engines.assert_released(prefilled)
 

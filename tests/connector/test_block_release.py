@@ -2,8 +2,7 @@
 
 import pytest
 
-from testbed.sim.engine import BLOCK_SIZE
-from testbed.sim.model import answer
+from testbed.sim.model import BLOCK_SIZE, answer
 from testbed.sim.pair import lag, new_prompt
 
 layouts = pytest.mark.parametrize(
@@ -33,15 +32,16 @@ def test_a_lagging_stage_holds_the_blocks(pair, prefill, decode, stage):
 
 
 @pytest.mark.parametrize("caching", [True, False])
-def test_samples_of_one_prompt_read_it_once(pair, caching):
+@pytest.mark.parametrize("decode", ["2x1", "1x2"])
+def test_samples_of_one_prompt_read_it_once(pair, caching, decode):
     """With `n` above 1, each sample is a request with the same parameters."""
-    engines = warm_pair(pair, "1x1", "1x2", d={"enable_prefix_caching": caching})
+    engines = warm_pair(pair, "1x1", decode, d={"enable_prefix_caching": caching})
     prefilled = engines.prefill(new_prompt(100))
-    late = engines.consumer.stage(-1)
+    late = engines.consumer.workers[-1:]
     lag(late)
     first, *others = (engines.decode(prefilled) for _ in range(3))
     engines.run_for(200)
-    assert engines.producer.used_blocks == 4
+    assert engines.producer.used_blocks == 4, "freed before a rank has read it"
     lag(late, False)
     engines.assert_transferred(first)
     engines.assert_released(prefilled)
@@ -99,9 +99,10 @@ def test_abort_before_scheduling(pair, prefill, decode):
     engines.assert_released(prefilled)
 
 
-def test_abort_of_the_first_request(pair):
+@pytest.mark.parametrize(("prefill", "decode"), [("2x1", "1x1"), ("2x2", "1x3")])
+def test_abort_of_the_first_request(pair, prefill, decode):
     """The consumer falls idle before its handshake ends."""
-    engines = pair("2x2", "1x3")
+    engines = pair(prefill, decode)
     prefilled = engines.prefill(new_prompt(100))
     with engines.consumer.handshakes_held():
         engines.consumer.abort(engines.decode(prefilled))
@@ -175,7 +176,7 @@ def test_abort_keeps_blocks_that_a_stage_may_write(start, role):
     engine.step()
     engine.abort(reply)
     assert engine.core.batch_queue, "the step should still be in the pipeline"
-    assert engine.used_blocks == 4
+    assert engine.used_blocks == 4, "freed while a stage may write"
     for _ in range(4):
         engine.step()
     assert engine.used_blocks == 0

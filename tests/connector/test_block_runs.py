@@ -3,8 +3,7 @@
 import pytest
 
 from benchmarks.traffic import Replay, trace
-from testbed.sim.engine import BLOCK_SIZE
-from testbed.sim.model import Model
+from testbed.sim.model import BLOCK_SIZE, Model
 from testbed.sim.pair import new_prompt
 
 LAYERS, BLOCKS = 2, 128
@@ -38,7 +37,7 @@ def test_an_aged_pool_takes_few_descriptors(pair):
     strict, strict_rates = aged_pair(pair, "1x1", extra={"block_runs": False})
     ours, our_rates = aged_pair(pair, "1x1")
     assert descriptors_per_layer(strict) > 0.9 * BLOCKS
-    assert 0 < descriptors_per_layer(ours) <= BLOCKS / 5
+    assert 0 < descriptors_per_layer(ours) <= BLOCKS / 5, "the blocks are scattered"
     assert our_rates == pytest.approx(strict_rates, abs=0.01)
 
 

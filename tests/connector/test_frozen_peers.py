@@ -1,5 +1,6 @@
 """A peer that stops costs its own requests a deadline, and nothing else."""
 
+import itertools
 import socket
 import time
 
@@ -16,9 +17,9 @@ HASTY, PATIENT = 1, 45
 def frozen(start, start_process):
     """A pair whose producer froze after some prefills."""
 
-    def frozen(mode, prefills=1, producer=None, **options):
-        consumer = start("1x2", mode=mode, **options)
-        engines = Pair(start_process("1x2", mode=mode, extra=producer), consumer)
+    def frozen(mode, prefills=1, producer=None, layout="1x2", **options):
+        consumer = start(layout, mode=mode, **options)
+        engines = Pair(start_process(layout, mode=mode, extra=producer), consumer)
         engines.assert_transferred(engines.decode(engines.prefill(new_prompt(10))))
         engines.assert_drained()
         prefilled = [engines.prefill(new_prompt(100)) for _ in range(prefills)]
@@ -30,10 +31,16 @@ def frozen(start, start_process):
     return frozen
 
 
-@pytest.mark.parametrize("policy", ["fail", "recompute"])
-@modes
-def test_a_frozen_producer(frozen, mode, policy):
-    engines, prefilled = frozen(mode, policy=policy, blocks=13, max_model_len=256)
+@pytest.mark.parametrize(
+    ("mode", "policy", "layout"),
+    [
+        ("pull", "fail", "1x1"),
+        *itertools.product(["pull", "push"], ["fail", "recompute"], ["1x2"]),
+    ],
+)
+def test_a_frozen_producer(frozen, mode, policy, layout):
+    options = {"layout": layout, "blocks": 13, "max_model_len": 256}
+    engines, prefilled = frozen(mode, policy=policy, **options)
     consumer = engines.consumer
     reply = engines.decode(prefilled)
     (engines.assert_failed if policy == "fail" else engines.assert_right)(reply)
@@ -101,7 +108,7 @@ def test_a_dead_peer_does_not_delay_a_handshake(pair, mode):
             prefilled, remote_engine_id="dead", remote_port=port, remote_checksum=None
         )
         engines.assert_transferred(engines.decode(prefilled))
-        assert not stuck.finish_reason
+        assert not stuck.finish_reason, "it waited for the dead peer"
 
 
 @pytest.mark.parametrize("timeout", [0, "soon", None])

@@ -23,7 +23,7 @@ def capacity(engine):
 def test_an_uneven_partition_holds_more(start):
     stock = start("1x4:5,4,4,3", role=None, regroup=False, **MEMORY)
     engine = start("1x4:5,4,4,3", role=None, **MEMORY)
-    assert capacity(engine) > 1.2 * capacity(stock)
+    assert capacity(engine) > 1.2 * capacity(stock), "no capacity is gained"
     reply = engine.submit(new_prompt(300))
     run_until(lambda: reply.finish_reason, engine)
     assert reply.tokens == answer(reply.prompt, 4)

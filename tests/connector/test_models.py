@@ -2,10 +2,10 @@
 
 import pytest
 
-from testbed.sim.engine import BLOCK_SIZE
-from testbed.sim.model import WINDOW, Model, answer
+from testbed.sim.model import BLOCK_SIZE, WINDOW, Model, answer
 from testbed.sim.pair import new_prompt
 
+PRODUCER = {"role": "kv_producer"}
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
 
 
@@ -18,11 +18,17 @@ def test_replicated_heads(pair, mode, pattern, prefill, decode):
 
 
 @modes
-@pytest.mark.parametrize("pattern", ["MMFFMF", "FGGGGF", "MMLLML", "WWLLWL"])
-def test_stages_with_one_kind_of_layer(pair, mode, pattern):
+@pytest.mark.parametrize(
+    ("pattern", "decode"),
+    [
+        ("MMFFMF", "1x1"),
+        *((p, "1x2") for p in ["MMFFMF", "FGGGGF", "MMLLML", "WWLLWL"]),
+    ],
+)
+def test_stages_with_one_kind_of_layer(pair, mode, pattern, decode):
     """Only one side's first stage has both kinds."""
     model = Model(pattern, kernel_block=16)
-    engines = pair("2x3", "1x2", model=model, mode=mode, blocks=128)
+    engines = pair("2x3", decode, model=model, mode=mode, blocks=128, p=PRODUCER)
     engines.assert_serves(new_prompt(200))
 
 
@@ -51,8 +57,11 @@ def test_a_draft_on_one_side_is_refused(pair, vllm_log):
 
 
 @modes
-def test_host_buffers(pair, mode):
-    engines = pair("2x2", "1x3", mode=mode, host_buffer=True, max_num_batched_tokens=50)
+@pytest.mark.parametrize(("prefill", "decode"), [("2x1", "1x1"), ("2x2", "1x3")])
+def test_host_buffers(pair, mode, prefill, decode):
+    engines = pair(
+        prefill, decode, mode=mode, host_buffer=True, max_num_batched_tokens=50
+    )
     for worker in engines.producer.workers + engines.consumer.workers:
         assert worker.connector.connector_worker.host_xfer_buffers
     # The last chunk needs a new block, and then does not.

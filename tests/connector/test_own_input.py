@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from testbed.sim.engine import BLOCK_SIZE, samples
-from testbed.sim.model import Model
+from testbed.sim.engine import samples
+from testbed.sim.model import BLOCK_SIZE, Model
 from testbed.sim.pair import Pair, new_prompt
 from vllm import logger as vllm_logger
 from vllm.distributed.kv_transfer.kv_connector.utils import (
@@ -204,10 +204,11 @@ def test_a_second_turn(pair, layers, history):
 
 
 @pytest.mark.parametrize(
-    ("prefill", "decode"), [("1x1", "1x1"), ("2x2", "1x3"), ("1x3", "2x2")]
+    ("prefill", "decode", "ids"),
+    [("1x1", "1x1", True), ("2x2", "1x3", False), ("1x3", "2x2", False)],
 )
-def test_legs_sent_at_once_with_different_prompts(pair, warnings, prefill, decode):
-    engines = pair(prefill, decode, mode="push")
+def test_legs_sent_at_once_with_different_prompts(pair, warnings, prefill, decode, ids):
+    engines = pair(prefill, decode, mode="push", ids=ids)
     for length in (100, 40, 200):
         name = uuid.uuid4().hex
         reply = engines.decode_early(new_prompt(length), name)

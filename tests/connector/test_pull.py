@@ -4,8 +4,7 @@ import itertools
 
 import pytest
 
-from testbed.sim.engine import BLOCK_SIZE
-from testbed.sim.model import Model
+from testbed.sim.model import BLOCK_SIZE, Model
 from testbed.sim.pair import new_prompt
 
 LAYOUTS = ["1x1", "2x1", "1x2", "2x2", "4x2:7,1", "1x3:1,5,2", "1x4", "1x8"]

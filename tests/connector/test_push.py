@@ -80,7 +80,7 @@ def test_a_producer_that_cannot_push_by_stage_fails_the_load(pair, vllm_log):
 
 
 def test_what_an_older_producer_would_get_wrong_is_refused(pair, vllm_log):
-    engines = pair("1x1", "1x1", mode="push", model=Model("SFSF"))
+    engines = pair("1x1", "1x1", mode="push", model=Model("SFSF"), ids=True)
     engines.producer.leave_out_of_handshake("capabilities")
     engines.assert_failed(engines.decode(engines.prefill(new_prompt(95))))
     assert "Upgrade it, or use NixlConnector" in vllm_log.text

@@ -6,17 +6,18 @@ import uuid
 
 import pytest
 
-from testbed.sim.engine import BLOCK_SIZE
+from testbed.sim.model import BLOCK_SIZE
 from testbed.sim.pair import Pair, new_prompt
 
 NO_BOARD = {"status_board": False}
 
 
 @pytest.mark.parametrize("call", ["make_prepped_xfer", "transfer"])
-def test_a_failed_write_is_reported(pair, call):
-    engines = pair("1x2", "2x2", mode="push")
+@pytest.mark.parametrize(("prefill", "decode"), [("1x1", "1x1"), ("1x2", "2x2")])
+def test_a_failed_write_is_reported(pair, call, prefill, decode):
+    engines = pair(prefill, decode, mode="push", ids=True)
     engines.assert_serves(new_prompt(10))
-    mend = engines.producer.break_nixl(1, call)
+    mend = engines.producer.break_nixl(-1, call)
     engines.assert_failed(engines.decode(engines.prefill(new_prompt(100))))
     engines.assert_drained()
     mend()
@@ -141,11 +142,12 @@ def test_a_prefill_that_is_queued_for_longer_than_the_timeout(pair):
     engines.assert_transferred(reply)
 
 
-def test_two_engines_push_to_each_other(pair):
-    engines = pair("1x2", "2x1", mode="push")
+@pytest.mark.parametrize("first", ["1x1", "1x2"])
+def test_two_engines_push_to_each_other(pair, first):
+    engines = pair(first, "2x1", mode="push", ids=True)
     for _ in range(2):
         engines.assert_serves(new_prompt(100))
-        engines = Pair(engines.consumer, engines.producer)
+        engines = Pair(engines.consumer, engines.producer, ids=True)
 
 
 @pytest.mark.matrix

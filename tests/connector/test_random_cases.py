@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from testbed.sim.engine import BLOCK_SIZE
-from testbed.sim.model import Model
+from testbed.sim.model import BLOCK_SIZE, Model
 from testbed.sim.pair import new_prompt
 
 CASES, IN_MAKE_TEST = 600, 40

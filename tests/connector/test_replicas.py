@@ -25,7 +25,8 @@ def serve_early(engines):
 @modes
 def test_decoders_with_one_id(start, mode):
     producer = start("1x1", mode=mode)
-    one, two = (Pair(producer, start("1x1", mode=mode, engine_id="d")) for _ in "12")
+    decoders = [start("1x1", mode=mode, engine_id="d") for _ in range(2)]
+    one, two = (Pair(producer, each, ids=True) for each in decoders)
     running = one.decode(one.prefill(new_prompt(100)), max_tokens=50)
     one.run_until(lambda: running.tokens)
     two.assert_transferred(two.decode(two.prefill(new_prompt(100))))

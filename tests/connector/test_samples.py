@@ -2,7 +2,8 @@
 
 import pytest
 
-from testbed.sim.engine import BLOCK_SIZE, samples
+from testbed.sim.engine import samples
+from testbed.sim.model import BLOCK_SIZE
 from testbed.sim.pair import Pair, new_prompt
 
 PREFILL = {"do_remote_decode": True}

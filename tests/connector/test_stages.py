@@ -27,6 +27,7 @@ def test_stages_agree_on_the_block_size(start, pattern):
     whole = start("1x1", Model(pattern), **options)
     staged = start("2x3", Model(pattern), **options)
     sizes = {worker.vllm_config.cache_config.block_size for worker in staged.workers}
+    assert len(sizes) == 1, "the stages disagree"
     assert sizes == {whole.config.cache_config.block_size} == {128}
     assert_answers(staged)
 

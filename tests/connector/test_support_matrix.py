@@ -1,12 +1,11 @@
-"""Every row of docs/support.md is true."""
+"""Every row of features and refusals in docs/support.md is true."""
 
 import re
 
 import pytest
 
 from testbed.cache import CHECKOUT
-from testbed.sim.engine import BLOCK_SIZE
-from testbed.sim.model import Model
+from testbed.sim.model import BLOCK_SIZE, Model
 from testbed.sim.pair import new_prompt
 
 PATTERNS = {
@@ -28,6 +27,7 @@ def shard_the_context(worker):
 # Changes to the model, to both engines, and to the decoder.
 FEATURES = {
     "": ({}, {}, {}),
+    "one block size": ({}, {"block_size": BLOCK_SIZE}, {}),
     "one KV head": ({"kv_heads": 1}, {}, {}),
     "a draft model": ({"draft": "F"}, {}, {}),
     "the host buffer": ({}, {"host_buffer": True}, {}),
@@ -61,7 +61,8 @@ def test_row(pair, vllm_log, row):
     when, message = refusal or (None, None)
 
     def start():
-        return pair(prefill, decode, d=d, model=model, mode=mode, blocks=128, **both)
+        options = {"p": {"role": "kv_producer"}, "d": d, "mode": mode, "blocks": 128}
+        return pair(prefill, decode, model=model, **options, **both)
 
     if when == "start-up":
         with pytest.raises(NotImplementedError, match=re.escape(message.strip("`"))):
@@ -69,7 +70,7 @@ def test_row(pair, vllm_log, row):
     elif when == "handshake":
         engines = start()
         engines.assert_failed(engines.decode(engines.prefill(new_prompt(100))))
-        assert message.strip("`") in vllm_log.text
+        assert message.strip("`") in vllm_log.text, "the log gives no cure"
     else:
         assert not refusal
         start().assert_serves(new_prompt(200))

@@ -11,8 +11,7 @@ from testbed.cache import VLLM_VERSION
 from testbed.engines import wait_until
 
 LAYOUTS = ["1x1", "2x1", "1x2", "2x2", "1x3", "1x4"]
-# `make test` starts only these engines, and pairs them every way.
-QUICK = {"1x1", "2x2", "1x4"}
+IN_MAKE_TEST = {("1x1", "2x2"), ("2x2", "1x4"), ("1x4", "1x1")}
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +26,8 @@ def engine(launch_shared):
 
 
 def pair_case(prefill, decode):
-    quick = prefill != decode and {prefill, decode} <= QUICK
-    return pytest.param(prefill, decode, marks=() if quick else pytest.mark.slow)
+    marks = () if (prefill, decode) in IN_MAKE_TEST else pytest.mark.slow
+    return pytest.param(prefill, decode, marks=marks)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +48,7 @@ def test_four_stages_without_a_transfer(launch):
 
 def test_engine_logs_the_digest_once(engine):
     (single,) = engine("1x1")
-    assert single.log.count("stagewise patch set: ") == 1
+    assert single.log.count("stagewise patch set: ") == 1, "no digest is logged"
     assert f"stagewise patch set: {trees.series().digest}\n" in single.log
     assert requests.get(f"{single.url}/version").json() == {"version": VLLM_VERSION}
 

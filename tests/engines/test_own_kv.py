@@ -137,7 +137,7 @@ def test_a_list_of_prompts(engines, cases, mode):
     for _ in range(6):
         with pairs.receiving(engines[1], sum(len(each) - 1 for each in prompts)):
             reply = pairs.disaggregate(*engines, prompts, **fresh())
-        assert pairs.are_right(reply, chosen)
+        assert pairs.are_right(reply, chosen), "wrong answers to a list"
     if mode == "push":
         reply = pairs.at_once(*engines, address(engines), prompts, **fresh())
         assert pairs.are_right(reply, chosen)

@@ -14,8 +14,6 @@ from testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION, cached
 from testbed.system import require_programs, run
 from tests.packaging.buildah import Buildah
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="buildah needs root here")
-
 SUITE, PYTHON = "bookworm", "3.11"
 SITE = f"/usr/local/lib/python{PYTHON}/dist-packages"
 ENTRY_POINT = ["vllm", "serve"]
@@ -71,6 +69,7 @@ def dependencies():
 
 @pytest.fixture(scope="module")
 def buildah(tmp_path_factory):
+    assert os.geteuid() == 0, "buildah needs root here"
     require_programs(buildah="buildah", mmdebstrap="mmdebstrap")
     store = tmp_path_factory.mktemp("images")
     tool = Buildah(store, {"/opt/dependencies": dependencies()})

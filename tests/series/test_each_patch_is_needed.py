@@ -1,4 +1,4 @@
-"""Without a patch, the test that its header names fails."""
+"""Without a patch, the test that its header names fails, and in the way it says."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -7,37 +7,47 @@ from xml.etree import ElementTree
 import pytest
 
 from testbed import provision, sandbox, trees
+from testbed.cache import SEALED
 
 PATCHES = trees.series().patches
 
 
-def failed_tests(tests, tree, folder, modules=(), **output):
-    """The functions that failed in their own body. A broken set-up does not count."""
+def failures(tests, tree, folder, modules=(), **output):
+    """By function, what each case said as it failed. A broken set-up does not count."""
     report = folder / "report.xml"
     options = ["-q", "-p", "no:cacheprovider", f"--junitxml={report}"]
     options += ["--exitfirst"] * (len(tests) == 1)
     options += [f"--basetemp={folder / 'tmp'}", *tests]
     script = f"import {', '.join([*modules, 'pytest'])}; pytest.main()"
-    assert sandbox.run(["python", "-c", script, *options], tree, **output) == 0
-    failed = set()
+    command = ["env", "STAGEWISE_TESTBED_PATIENCE=10", "python", "-c", script, *options]
+    assert sandbox.run(command, tree, **output) == 0
+    messages = {}
     for case in ElementTree.parse(report).iter("testcase"):
         assert case.find("error") is None
-        if case.find("failure") is not None:
-            failed.add(case.get("name").partition("[")[0])
-    return failed
+        if (failure := case.find("failure")) is not None:
+            name = case.get("name").partition("[")[0]
+            messages.setdefault(name, []).append(failure.get("message"))
+    return messages
 
 
-def function(patch):
-    return patch.message.fields["Test"].partition("::")[2].partition("[")[0]
+def surprise(patch, messages):
+    """How the patch's test differed from what its header expects, if it did."""
+    fields = patch.message.fields
+    said = messages.get(fields["Test"].partition("::")[2].partition("[")[0])
+    # The headers of a sealed series do not name a failure.
+    expected = "" if SEALED else fields["Fails-With"]
+    if not said:
+        return "it passed"
+    return next((text for text in said if not re.search(expected, text)), None)
 
 
-def failed_without(patch, folder):
+def failures_without(patch, folder):
     tree = trees.patched_tree(without=[patch.name])
     # What is left must be whole, or any test would fail.
     modules = trees.changed_modules(trees.series().without([patch.name]))
     tests = [patch.message.fields["Test"]]
     with (folder / "pytest.log").open("w") as log:
-        return failed_tests(tests, tree, folder, modules, stdout=log, stderr=log)
+        return failures(tests, tree, folder, modules, stdout=log, stderr=log)
 
 
 @pytest.fixture(scope="module")
@@ -47,26 +57,34 @@ def runs(request, tmp_path_factory):
     with ThreadPoolExecutor(2) as pool:
         yield {
             patch.name: pool.submit(
-                failed_without, patch, tmp_path_factory.mktemp(patch.name)
+                failures_without, patch, tmp_path_factory.mktemp(patch.name)
             )
             for patch in (item.callspec.params["patch"] for item in items)
         }
         pool.shutdown(cancel_futures=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def runs_on_stock(patch):
+    """If not, stock stops the test before it comes to this patch's fault."""
+    return "Test-Needs" not in patch.message.fields
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        pytest.param(p, id=p.name, marks=[pytest.mark.slow] * runs_on_stock(p))
+        for p in PATCHES
+    ],
+)
 def test_left_out(patch, runs):
-    assert runs[patch.name].result() == {function(patch)}
+    left = {each.name for each in trees.series().without([patch.name]).patches}
+    assert set(patch.message.items("Test-Needs")) <= left
+    assert surprise(patch, runs[patch.name].result()) is None
 
 
 def starts_engines(patch):
-    return bool(
-        re.search(
-            "engines/|pairs|reports|hosts",
-            patch.message.fields["Test"].partition("::")[0],
-        )
-    )
+    file = patch.message.fields["Test"].partition("::")[0]
+    return bool(re.search("engines/|test_(pairs|reports|two_hosts)", file))
 
 
 @pytest.mark.timeout(3600)
@@ -76,7 +94,8 @@ def starts_engines(patch):
     ids=["cheap", "engines"],
 )
 def test_on_stock(tmp_path, engines):
-    patches = [patch for patch in PATCHES if starts_engines(patch) == engines]
+    patches = [p for p in PATCHES if runs_on_stock(p) and starts_engines(p) == engines]
     tests = [patch.message.fields["Test"] for patch in patches]
-    failed = failed_tests(tests, provision.stock_tree(), tmp_path)
-    assert failed == {function(patch) for patch in patches}
+    messages = failures(tests, provision.stock_tree(), tmp_path)
+    surprises = {patch.name: surprise(patch, messages) for patch in patches}
+    assert {name: text for name, text in surprises.items() if text} == {}

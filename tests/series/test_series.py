@@ -32,6 +32,7 @@ def test_patches_and_overlay_are_what_export_writes(work):
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
 def test_header(patch):
     assert patch.message.subject.startswith("[")
+    assert SEALED or patch.message.fields["Fails-With"]
     file, _, function = patch.message.fields["Test"].partition("::")
     tests = ast.parse((CHECKOUT / file).read_text()).body
     assert function.partition("[")[0] in [getattr(t, "name", None) for t in tests]

@@ -19,6 +19,8 @@ examples:
 exit status: 0 no errors; 1 an error was found, the pair is not supported, or the
 input cannot be read; 2 wrong usage"""
 
+# By release, the variables without which NIXL refuses a model with Mamba state.
+_STATE_NEEDS = {"0.35.0": ["VLLM_SSM_CONV_STATE_LAYOUT=DS"]}
 _ITEM_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "fp8": 1, "float32": 4}
 _Result = tuple[int, dict[str, Any], str]
 
@@ -127,9 +129,13 @@ def _check_pair(args: argparse.Namespace) -> _Result:
     lines += "", table(header, [*rows, ("all", "", "", f"{total:,}")])
     if model.has_state:
         lines.append("Mamba state moves too, once for each request.")
+    needs = _STATE_NEEDS.get(version, []) if model.has_state else []
+    lines += (
+        f"Set {setting} on both engines, or they do not start." for setting in needs
+    )
     if model.has_window and not release.is_old:
         lines.append("Layers with a window send only the tokens inside it.")
-    document |= {"supported": True, "bytes_per_token": total}
+    document |= {"supported": True, "bytes_per_token": total, "needs": needs}
     return 0, document | {"reads": [asdict(read) for read in reads]}, "\n".join(lines)
 
 

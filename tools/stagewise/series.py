@@ -11,6 +11,7 @@ from stagewise.errors import StagewiseError
 from stagewise.tree import is_runtime_path, is_safe_path
 
 FIELDS = ("Bug", "Overlay", "Requires", "Test", "Remove-When")
+_ORDER = (*FIELDS[:-1], "Test-Needs", "Fails-With", FIELDS[-1])
 PATCH_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 _FIELD = re.compile(r"([A-Z][A-Za-z-]*):\s*(.*)")
 
@@ -42,7 +43,7 @@ class Message:
         return cls(" ".join(subject.split()), "\n\n".join(paragraphs), fields)
 
     def __str__(self) -> str:
-        order = [*FIELDS, *sorted(self.fields.keys() - FIELDS)]
+        order = [*_ORDER, *sorted(self.fields.keys() - _ORDER)]
         fields = (f"{key}: {self.fields[key]}" for key in order if key in self.fields)
         return "\n\n".join([self.subject, self.body, "\n".join(fields)]) + "\n"
 

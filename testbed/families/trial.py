@@ -1,0 +1,138 @@
+"""Runs one case, with prompts from one token to several blocks."""
+
+import contextlib
+import json
+import logging
+import random
+import tempfile
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import Mock
+
+import stagewise_testbed
+from testbed import store
+from testbed.families.case import Case, Outcome
+from testbed.families.model import model_of
+from testbed.sim import model as toy
+from testbed.sim.engine import Reply, SimEngine, run_until
+from testbed.sim.pair import Pair, new_prompt
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import (
+    base_scheduler,
+    base_worker,
+)
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+# The second token is the first that is computed from what the decoder itself wrote.
+_NEW_TOKENS = 2
+# Above the windows of Gemma and gpt-oss.
+_LONG = 1100
+_MEMORY = 1 << 30
+
+
+class _Ended(Exception):
+    """Its argument is the outcome."""
+
+
+class _Errors(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self.seen: list[str] = []
+        logging.getLogger("vllm").handlers = [self]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info and record.exc_info[1]
+        self.seen.append(str(error or record.getMessage()))
+
+
+def prepare() -> None:
+    """Once in a process: the caches are in host memory, and NIXL must be told so."""
+    stagewise_testbed.calm_nixl()
+    host = Mock(wraps=current_platform, device_type="cpu", discover_numa_topology=list)
+    base_worker.current_platform = base_scheduler.current_platform = host
+    with SimEngine(model_of("Llama 3 70B"), "1x1", role=None, memory=_MEMORY) as engine:
+        _judge(engine.submit(new_prompt(9), max_tokens=_NEW_TOKENS), engine)
+
+
+def _options(case: Case) -> dict[str, Any]:
+    """The settings as `SimEngine` takes them. vLLM's own parser reads the flags."""
+    flags = [each for each in case.settings if each.startswith("-")]
+    values = dict(each.split("=") for each in case.settings if each not in flags)
+    options = {
+        "env": {name: text for name, text in values.items() if name.isupper()},
+        "extra": {n: json.loads(text) for n, text in values.items() if n.islower()},
+    }
+    if flags:
+        parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+        usual, given = vars(parser.parse_args([])), vars(parser.parse_args(flags))
+        options |= {name: v for name, v in given.items() if v != usual[name]}
+    return options | {"memory": _MEMORY}
+
+
+def _start(new: Callable[..., SimEngine], case: Case, layout: str, **more: Any) -> Any:
+    options = _options(case)
+    options["env"] |= more.pop("env", {})
+    try:
+        return new(model_of(case.family), layout, **options | more)
+    except (NotImplementedError, ValueError) as error:
+        raise _Ended(Outcome("start-up", str(error))) from None
+
+
+def _judge(reply: Reply, *engines: SimEngine, errors: Any = ()) -> int:
+    """How many of the prompt's tokens the last engine did not compute."""
+    run_until(lambda: reply.finish_reason, *engines, seconds=120)
+    if reply.finish_reason == "error":
+        raise _Ended(Outcome("request", errors[0]))
+    if reply.tokens != toy.answer(reply.prompt, _NEW_TOKENS):
+        layers = {n for e in engines for w in e.workers for n in w.wrong_layers}
+        where = f"{len(reply.prompt)} tokens at {engines[-1].layout}: {sorted(layers)}"
+        raise _Ended(Outcome("wrong", where))
+    return engines[-1].executor.first_computed[reply.id]
+
+
+def _largest_block(*engines: SimEngine) -> int:
+    groups = (g for e in engines for g in e.scheduler.kv_cache_config.kv_cache_groups)
+    return min(max(group.block_size for group in groups), 4500)
+
+
+def _paired(case: Case) -> Outcome:
+    producer = _start(SimEngine, case, case.prefill, mode=case.mode, role="kv_producer")
+    consumer = _start(SimEngine, case, case.decode, mode=case.mode, role="kv_consumer")
+    pair, errors = Pair(producer, consumer), _Errors().seen
+    block = _largest_block(producer, consumer)
+    prompts = [new_prompt(n) for n in (1, 20, block, max(2 * block + 37, _LONG))]
+    # Both engines have the start of this one in their prefix caches.
+    prompts.append(new_prompt(len(prompts[-1]) + block + 5, start=prompts[-1]))
+    for prompt in prompts:
+        reply = pair.decode(pair.prefill(prompt), _NEW_TOKENS)
+        loaded = _judge(reply, producer, consumer, errors=errors)
+        assert loaded == len(prompt) - 1, f"{loaded} of {len(prompt)} tokens came"
+    pair.assert_drained()
+    return Outcome("works")
+
+
+def _stored(case: Case, folder: str) -> Outcome:
+    from testbed.sim.store import StoreEngine
+
+    env = store.on_disk(folder, BLOCK_SIZE=256)
+    options = {"env": env, "extra": {"staging_bytes": 400 << 20}}
+    prompt, loaded = None, []
+    for layout in (case.prefill, case.decode):
+        with _start(StoreEngine, case, layout, **options) as engine:
+            prompt = prompt or new_prompt(max(2 * _largest_block(engine) + 37, _LONG))
+            loaded.append(_judge(engine.submit(prompt, max_tokens=_NEW_TOKENS), engine))
+            engine.settle()
+            assert not engine.count("errors")
+    return Outcome("works" if loaded[1] else "missed")
+
+
+def run(case: Case) -> Outcome:
+    random.seed(repr(case))
+    with contextlib.ExitStack() as stack:
+        try:
+            if case.mode == "store":
+                return _stored(case, stack.enter_context(tempfile.TemporaryDirectory()))
+            return _paired(case)
+        except _Ended as end:
+            return end.args[0]
