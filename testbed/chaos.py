@@ -45,6 +45,7 @@ class Report:
         habits: The count of each kind of request, and of those sent to a replica.
         hits: For each fault, the bytes of KV that were on their way when it struck.
         problems: What went against the rule, apart from the outcomes.
+        gave_way: How often a decoder computed a prompt because a producer was full.
     """
 
     outcomes: Counter = field(default_factory=Counter)
@@ -53,6 +54,7 @@ class Report:
     problems: list = field(default_factory=list)
     requests: int = 0
     preemptions: int = 0
+    gave_way: int = 0
 
     @property
     def violations(self):
@@ -61,7 +63,8 @@ class Report:
             for (outcome, when), count in self.outcomes.items()
             if "wrong" in outcome
             or "unanswered" in outcome
-            or (outcome in ("error", "error later", "recomputed") and when == "calm")
+            or (outcome in ("error", "error later") and when == "calm")
+            or ((outcome, when) == ("recomputed", "calm") and count > self.gave_way)
         }
         return [
             f"{n} {outcome}, {when}" for (outcome, when), n in bad.items()
@@ -69,6 +72,7 @@ class Report:
 
     def __str__(self):
         lines = [f"{self.requests} requests, {self.preemptions} preemptions"]
+        lines += [f"{self.gave_way} gave way to a full producer"] * bool(self.gave_way)
         lines += [", ".join(f"{n} {habit}" for habit, n in self.habits.items())]
         lines += [
             f"{n:5} {what}, {when}" for (what, when), n in sorted(self.outcomes.items())
@@ -302,3 +306,6 @@ class Chaos:
             self._report.preemptions += int(
                 self._consumer.metric("num_preemptions_total")
             )
+            for engine in self._sides[side]:
+                count = engine.counter("nixl_failures", cause="producer_full")
+                self._report.gave_way += int(count)

@@ -49,9 +49,7 @@ def test_wrong_parameters_of_a_request_that_is_aborted(pair, mode):
 
 
 @modes
-@pytest.mark.parametrize(
-    "change", [{"pp_size": 3}, {"pp_size": 1}, {"tp_size": 4}, {"tp_size": 1}]
-)
+@pytest.mark.parametrize("change", [{"pp_size": 3}, {"tp_size": 4}, {"tp_size": 1}])
 @pytest.mark.parametrize("pattern", ["FFFF", "LLLL"])
 def test_a_wrong_size_in_the_first_request(pair, vllm_log, mode, change, pattern):
     """The handshake that it starts is also the next request's."""

@@ -76,7 +76,9 @@ def test_a_peer_that_pairs_by_index_is_refused(pair, vllm_log):
     engines = pair("1x1", UNEVEN, regroup=True, **MEMORY)
     engines.producer.leave_out_of_handshake("group_kinds")
     engines.assert_failed(engines.decode(engines.prefill(new_prompt(100))))
-    assert "set VLLM_PP_KV_CACHE_GROUPING=0" in vllm_log.text
+    assert "set VLLM_PP_KV_CACHE_GROUPING=0" in vllm_log.text, (
+        "the setting is not named"
+    )
 
 
 @st.composite

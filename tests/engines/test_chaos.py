@@ -12,17 +12,18 @@ FREEZE, PARTITION, KILL = (fault for fault in FAULTS if fault[1] == "producer")
 
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize(
-    ("mode", "count", "faults"),
+    ("mode", "runner", "count", "faults"),
     [
-        pytest.param("pull", 100, [FREEZE, PARTITION], id="short-pull"),
-        pytest.param("push", 100, [FREEZE, KILL], id="short-push"),
-        pytest.param("pull", 2000, FAULTS, id="full-pull", marks=slow),
-        pytest.param("push", 2000, FAULTS, id="full-push", marks=slow),
+        pytest.param("pull", "cpu", 100, [FREEZE, PARTITION], id="short-pull"),
+        pytest.param("push", "gpu", 100, [FREEZE, KILL], id="short-push"),
+        pytest.param("pull", "gpu", 100, [FREEZE, KILL], id="gpu-pull", marks=slow),
+        # Triton's interpreter is too slow for thousands of requests.
+        pytest.param("pull", "cpu", 2000, FAULTS, id="full-pull", marks=slow),
+        pytest.param("push", "cpu", 2000, FAULTS, id="full-push", marks=slow),
     ],
 )
-def test_chaos(tmp_path, capsys, mode, count, faults):
-    # Triton's interpreter is too slow for thousands of requests.
-    chaos = Chaos(tmp_path, mode, runner="cpu" if faults == FAULTS else "gpu")
+def test_chaos(tmp_path, capsys, mode, runner, count, faults):
+    chaos = Chaos(tmp_path, mode, runner=runner)
     report = chaos.run(count, faults, replicas=faults == FAULTS)
     with capsys.disabled():
         print(f"\n{report}")

@@ -62,7 +62,7 @@ def test_behind_the_router(engines, tmp_path):
 @slow
 def test_push_behind_the_router_which_sets_no_transfer_id(launch, tmp_path):
     """It writes the parameters itself, without the `pp_size` of a producer."""
-    producer, consumer = (launch(layout, mode="push") for layout in ("1x1", "1x2"))
+    producer, consumer = (launch(layout, mode="push") for layout in ("1x2", "1x3"))
     assert_the_router_works(producer.wait(), consumer.wait(), tmp_path)
 
 

@@ -1,6 +1,7 @@
 """What `stagewise export --out` writes is fit for upstream."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,6 +69,8 @@ def test_each_patch_applies_and_passes_upstreams_ruff(stagewise, repository, tmp
 
 @pytest.mark.parametrize("patch", OFFERED, ids=lambda patch: patch.name)
 def test_one_patch_with_only_what_it_requires(stagewise, repository, tmp_path, patch):
+    # What an earlier case that failed has left.
+    shutil.rmtree(repository / ".git/rebase-apply", ignore_errors=True)
     git(repository, "reset", "--hard", "stock")
     git(repository, "am", "-k", *map(str, export(stagewise, tmp_path, patch.name)))
     subjects = git(repository, "log", "--format=%s", "stock..").decode().splitlines()

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from pathlib import Path
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -14,6 +15,17 @@ class UnequalMemoryWorker(CPUWorker):
         memory = int(super().determine_available_memory() * 0.9**self.rank)
         print(f"Testbed memory: {memory}")
         return memory
+
+
+class FailingWorker(CPUWorker):
+    """A rank raises in its next step once `STAGEWISE_TESTBED_FAIL` has its file."""
+
+    def execute_model(self, step):
+        trigger = Path(os.environ["STAGEWISE_TESTBED_FAIL"], str(self.rank))
+        if step.total_num_scheduled_tokens and trigger.exists():
+            trigger.unlink()
+            raise MemoryError("out of memory, as the test asked")
+        return super().execute_model(step)
 
 
 class StoreReportingWorker(CPUWorker):

@@ -2,6 +2,7 @@
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """What a push consumer's worker sends to a producer's."""
 
+import hashlib
 from typing import Any, Literal, TypedDict
 
 import msgspec
@@ -38,7 +39,7 @@ class Registration(_Required, total=False):
             as long as it waits.
         cancel: Why the consumer wants no KV. It has all in its cache, or the request
             ended before it could register, or it has given up since, or a worker
-            has said that the prefill had another input.
+            has said that the prefill had another input, or has no room to start.
 
     """
 
@@ -57,7 +58,7 @@ class Registration(_Required, total=False):
     paired_by_request_id: bool
     needs_window_backoff: bool
     registration_timeout: float
-    cancel: Literal["cached", "aborted", "failed", "other_input"]
+    cancel: Literal["cached", "aborted", "failed", "other_input", "no_room"]
 
 
 # A producer starts no write on an older registration, if its consumer repeats it.
@@ -82,3 +83,10 @@ def push_key(registration: Registration) -> str:
     return (
         f"push {host} {port} {registration['request_id']} {registration['transfer_id']}"
     )
+
+
+def lease_name(transfer_id: str) -> str:
+    """Names a prefill in the heartbeats of a decode leg that was sent before the
+    prefill's reply. A hash, because heartbeats are separated by commas."""
+    data = transfer_id.encode(errors="surrogatepass")
+    return hashlib.blake2b(data, digest_size=16).hexdigest()

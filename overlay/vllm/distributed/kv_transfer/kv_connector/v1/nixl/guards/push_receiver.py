@@ -34,6 +34,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.side_channel impor
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board import (
     ENDS,
     FAILED,
+    GAVE_WAY,
+    NO_ROOM,
+    NO_ROOM_CAPABILITY,
     OTHER_INPUT,
     WAITING,
     Answer,
@@ -56,8 +59,9 @@ _STALLED_AFTER_ABORT_S = 10.0
 
 # A request that its client has given up on is no failure to count.
 ABORTED = "aborted"
-# A request that is to be computed here, whatever the failure policy.
+# Requests that are to be computed here, whatever the failure policy.
 INPUT_MISMATCH = "input_mismatch"
+PRODUCER_FULL = "producer_full"
 _REFUSED = (
     "The producer has failed to write, or no longer holds this request's KV; see its "
     "log. To retry a request, repeat its prefill too."
@@ -269,6 +273,8 @@ class PushReceiver:
             self.tell(agent, push.registration)
         elif push.cause == INPUT_MISMATCH:
             self.tell(agent, push.registration | {"cancel": "other_input"})
+        elif push.cause == PRODUCER_FULL:
+            self.tell(agent, push.registration | {"cancel": "no_room"})
         else:
             self._cancel(agent, push.registration)
 
@@ -277,9 +283,13 @@ class PushReceiver:
         push = self.pushes.get(answer.asker)
         if push is None or (writer := push.writers.get(answer.peer)) is None:
             return
+        peer = self._peers[push.engine_id]
+        is_new = NO_ROOM_CAPABILITY in peer.capabilities
+        if answer.state is not None and answer.state >= GAVE_WAY and not is_new:
+            # An older producer counts its steps through these states.
+            answer = answer._replace(state=WAITING + answer.state - GAVE_WAY)
         if answer.state is None:
             push.cause = push.cause or "peer_disconnected"
-            peer = self._peers[push.engine_id]
             if answer.peer in peer.agents and not peer.is_broken:
                 peer.is_broken = True
                 # We cannot reconnect until they have all ended.
@@ -293,8 +303,13 @@ class PushReceiver:
                 push.cause = push.cause or "push_refused"
             elif answer.state == OTHER_INPUT:
                 push.cause = push.cause or INPUT_MISMATCH
+            elif answer.state == GAVE_WAY:
+                push.cause = push.cause or PRODUCER_FULL
         elif answer.state >= WAITING and answer.state != writer.posted:
             push.writers[answer.peer] = _Writer(answer.state, now)
+            if answer.state >= NO_ROOM:
+                # The prefills in its way may be waiting for this request's blocks.
+                push.cause = push.cause or PRODUCER_FULL
 
     def _give_up(
         self, agent: Any, push: Awaited, cause: str, now: float

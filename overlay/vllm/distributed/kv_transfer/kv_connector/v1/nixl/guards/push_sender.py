@@ -18,10 +18,13 @@ from vllm.distributed.kv_transfer.checks.input_proof import proves
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.messages import (
     REGISTRATION_LEASE_S,
     Registration,
+    lease_name,
     push_key,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board import (
     FAILED,
+    GAVE_WAY,
+    NO_ROOM,
     OTHER_INPUT,
     SENT,
     WAITING,
@@ -37,6 +40,8 @@ _UNWATCHED_TTL_S = 480.0
 _OWN_PREFILL_WAIT_S = 0.5
 # Duplicate registrations trail the first by a few steps, so this is ample.
 _MAX_CLOSED = 65536
+# The cancellations after which the consumer computes the prompt, and what to post.
+_CAUSES: dict[str | None, int] = {"other_input": OTHER_INPUT, "no_room": GAVE_WAY}
 
 
 class PushState(enum.Enum):
@@ -109,6 +114,8 @@ class _Push:
     claim: _Claim | None = None
     # The decode stages still to write. None until the handshake has shown them.
     unwritten: set[int] | None = None
+    # What to post if it ends before all is sent.
+    early_end: int = FAILED
 
 
 class PushSender:
@@ -132,6 +139,8 @@ class PushSender:
         self._claimed: dict[str, str] = {}
         self._closed: dict[str, None] = {}
         self._num_steps = 0
+        # The queued prefills that unclaimed ones keep from starting.
+        self.blocked: Container[str] = ()
         self._next_review = 0.0
 
     @property
@@ -145,6 +154,15 @@ class PushSender:
         """The first registration of each decode request that waits for a prefill."""
         with self._lock:
             return [claim.first for claim in self._waiting.values()]
+
+    def leases_named(self, names: Container[str]) -> list[str]:
+        """The unclaimed prefills that a heartbeat names by their `transfer_id`."""
+        with self._lock:
+            return [
+                request_id
+                for request_id in self._unclaimed
+                if lease_name(self._pushes[request_id].transfer_id) in names
+            ]
 
     def on_step(
         self, prefills: Mapping[str, tuple[str, int | None]], dropped: Iterable[str]
@@ -201,9 +219,9 @@ class PushSender:
             if claim is None or cancel:
                 claim = _Claim(key, registration, now, now)
             claim.add(registration, now)
-            if cancel == "other_input":
+            if cancel in _CAUSES:
                 # The consumer's other ranks must find the same cause here.
-                self._board.post(key, OTHER_INPUT)
+                self._board.post(key, _CAUSES[cancel])
             is_exact = "prefill_request_id" in registration
             # After a failure, the prefill of the same transfer_id may be a retry's.
             if is_exact or cancel != "failed":
@@ -213,7 +231,7 @@ class PushSender:
             if cancel:
                 self._refuse(key, FAILED)
             # So may one that finishes later.
-            if is_exact or cancel in (None, "cached", "other_input"):
+            if is_exact or cancel in (None, "cached", *_CAUSES):
                 self._waiting[key] = claim
             return []
 
@@ -286,7 +304,7 @@ class PushSender:
             for request_id in self._stopped:
                 push = self._pushes[request_id]
                 if push.claim is not None and request_id not in in_flight:
-                    self._board.post(push.claim.key, FAILED)
+                    self._board.post(push.claim.key, push.early_end)
                     if push.state is PushState.CANCELLED:
                         freed.add(request_id)
         return freed
@@ -298,7 +316,7 @@ class PushSender:
             self._stopped.discard(request_id)
             if (push := self._pushes.pop(request_id, None)) and push.claim:
                 del self._claimed[push.claim.key]
-                self._refuse(push.claim.key, SENT if sent else FAILED)
+                self._refuse(push.claim.key, SENT if sent else push.early_end)
 
     def review(self, timeout: float) -> list[Registration]:
         """Show that the waiting registrations are alive, or end them.
@@ -323,7 +341,8 @@ class PushSender:
                     del self._waiting[key]
                 elif named:
                     claim.expected_at = now
-                    self._board.post(key, WAITING + self._num_steps % (256 - WAITING))
+                    if "cancel" not in first:
+                        self._board.post(key, self._waiting_state(named))
                 elif "prefill_request_id" in first or now - claim.expected_at > (
                     timeout if is_watched else _UNWATCHED_TTL_S
                 ):
@@ -332,6 +351,11 @@ class PushSender:
                     if "cancel" not in first:
                         ended.append(first)
         return ended
+
+    def _waiting_state(self, request_ids: Iterable[str]) -> int:
+        is_blocked = all(each in self.blocked for each in request_ids)
+        states = range(NO_ROOM, 256) if is_blocked else range(WAITING, GAVE_WAY)
+        return states[self._num_steps % len(states)]
 
     def _unpaired(
         self, claim: _Claim, by_transfer_id: Mapping[str, list[str]]
@@ -378,6 +402,7 @@ class PushSender:
         push = self._pushes[request_id]
         assert push.claim is not None
         if "cancel" in registration:
+            push.early_end = _CAUSES.get(registration["cancel"], push.early_end)
             self._set_state(request_id, PushState.CANCELLED)
         if push.state is not PushState.WRITING:
             return []

@@ -20,8 +20,13 @@ import numpy as np
 
 # The states. Those from WAITING up all mean the same, and count the steps taken.
 UNKNOWN, HELD, SENT, FAILED, OTHER_INPUT, WAITING = range(6)
-# How a push can end. The last says that its prefill had another prompt.
-ENDS = (SENT, FAILED, OTHER_INPUT)
+# A producer with this capability counts only up to GAVE_WAY. From NO_ROOM up, the
+# prefill waits for blocks that other finished prefills hold. GAVE_WAY answers a
+# consumer that has cancelled for that reason.
+NO_ROOM_CAPABILITY = "push_no_room"
+GAVE_WAY, NO_ROOM = 253, 254
+# How a push can end. OTHER_INPUT says that its prefill had another prompt.
+ENDS = (SENT, FAILED, OTHER_INPUT, GAVE_WAY)
 
 # Peers rely on these two.
 _BUCKETS, _SLOTS = 16384, 16
