@@ -2,8 +2,9 @@
 
 import itertools
 import pickle
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from threading import BrokenBarrierError
 
 from testbed.sim import groups
 from testbed.sim import model as toy
@@ -63,11 +64,15 @@ class SimExecutor(Executor):
         call = "initialize_from_config", (kv_cache_configs,)
         with groups.installed(), ThreadPoolExecutor(len(self.workers)) as pool:
             futures = [pool.submit(self._call, w, *call) for w in self.workers]
-            for future in as_completed(futures):
-                if error := future.exception():
-                    for pipeline in self._pipelines:
-                        pipeline.barrier.abort()
-                    raise error
+            # Let the others fail by themselves, before they are woken by force.
+            wait(futures, return_when=FIRST_EXCEPTION)
+            wait(futures, timeout=5)
+            for pipeline in self._pipelines:
+                pipeline.barrier.abort()
+        # The first worker's error, and not the quickest's, which would be chance.
+        errors = [error for future in futures if (error := future.exception())]
+        if errors:
+            raise min(errors, key=lambda e: isinstance(e, BrokenBarrierError))
 
     def compile_or_warm_up_model(self):
         self.collective_rpc("compile_or_warm_up_model")
