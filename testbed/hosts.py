@@ -20,6 +20,22 @@ def _run(*command):
     subprocess.run([str(word) for word in command], check=True)
 
 
+def _need_isolation():
+    if not os.environ.get("STAGEWISE_TESTBED_ISOLATED"):
+        pytest.skip("several hosts need a network namespace")
+
+
+@contextlib.contextmanager
+def pod_address():
+    """A further address of the sandbox. Yields it, and a function that removes it."""
+    _need_isolation()
+    address = f"10.99.0.{next(_numbers)}"
+    with contextlib.ExitStack() as stack:
+        _run("ip", "address", "add", f"{address}/32", "dev", "lo")
+        stack.callback(_run, "ip", "address", "del", f"{address}/32", "dev", "lo")
+        yield address, stack.close
+
+
 class Host:
     """A host whose link can be slowed, and cut off from other hosts.
 
@@ -30,8 +46,7 @@ class Host:
     """
 
     def __init__(self, name):
-        if not os.environ.get("STAGEWISE_TESTBED_ISOLATED"):
-            pytest.skip("several hosts need a network namespace")
+        _need_isolation()
         number = next(_numbers)
         self.name, self._link = name, f"host{number}"
         router, self.ip = f"10.77.{number}.1", f"10.77.{number}.2"
@@ -86,6 +101,15 @@ class Host:
         """Pass on what this host sends to others, or lose it without a word."""
         setting = Path(f"/proc/sys/net/ipv4/conf/{self._link}/forwarding")
         setting.write_text(str(int(connected)))
+
+    @contextlib.contextmanager
+    def deleted(self):
+        """Meanwhile nothing has this host's address, as after its pod is deleted."""
+        address = f"{self.ip}/24", "dev", "eth0"
+        _run(*self.prefix, "ip", "address", "del", *address)
+        yield
+        _run(*self.prefix, "ip", "address", "add", *address)
+        _run(*self.prefix, "ip", "route", "add", "default", "via", self.router)
 
     @property
     def bytes_sent(self):

@@ -15,18 +15,22 @@ from testbed.engines import free_port, stop_process_tree, wait_until
 
 
 @contextlib.contextmanager
-def router(producer, consumer, logs):
-    """The router as `deploy/kubernetes` starts it. Yields its URL."""
+def router(producers, consumers, logs, policy=None):
+    """The router as `deploy/kubernetes` starts it, for these URLs. Yields its own."""
     text = (CHECKOUT / "deploy/kubernetes/prefill-decode.yaml").read_text()
     *_, deployment, _ = yaml.safe_load_all(text)
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     pin = (CHECKOUT / "requirements/router.in").read_text().split()[-1]
     assert pin in container["command"][2]
     port = free_port()
-    ours = {"--prefill": producer.url, "--decode": consumer.url}
-    ours |= {"--host": "127.0.0.1", "--port": port}
-    flags = (flag.partition("=") for flag in container["args"])
-    args = [f"{name}{equals}{ours.get(name, value)}" for name, equals, value in flags]
+    ours = {"--prefill": producers, "--decode": consumers}
+    ours |= {"--host": ["127.0.0.1"], "--port": [port]}
+    ours |= {"--policy": [policy]} if policy else {}
+    args = [
+        f"{name}{equals}{each}"
+        for name, equals, value in (flag.partition("=") for flag in container["args"])
+        for each in ours.get(name, [value])
+    ]
     command = [provision.router(), *args, f"--prometheus-port={free_port()}"]
     url = f"http://127.0.0.1:{port}"
 

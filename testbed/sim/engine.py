@@ -95,6 +95,7 @@ class Reply:
     tokens: list = field(default_factory=list)
     finish_reason: str | None = None
     params: dict | None = None
+    error: str | None = None
 
 
 class SimEngine:
@@ -104,6 +105,7 @@ class SimEngine:
         sent: How often the scheduler was told that each request's KV was sent.
         stats: The connector's counters, summed over workers and steps.
         quarantined_blocks: What the gauge of that name would show.
+        stuck_peers: The same.
     """
 
     def __init__(
@@ -152,7 +154,7 @@ class SimEngine:
         """
         self.model, self.layout, self.mode = model, Layout.parse(layout), mode
         self._replies, self.sent, self.stats = {}, Counter(), Counter()
-        self.quarantined_blocks = 0
+        self.quarantined_blocks = self.stuck_peers = 0
         if role:
             args["kv_transfer_config"] = KVTransferConfig(
                 kv_connector=CONNECTORS[mode],
@@ -212,8 +214,9 @@ class SimEngine:
                 self.stats.update({k: sum(values) for k, values in stats.data.items()})
             update(output)
             if stats := self.scheduler.connector.get_kv_connector_stats():
-                if gauge := stats.data.pop("quarantined_blocks", None):
-                    (self.quarantined_blocks,) = gauge
+                for gauge in ("quarantined_blocks", "stuck_peers"):
+                    for value in stats.data.pop(gauge, ()):
+                        setattr(self, gauge, value)
                 self.stats.update({k: sum(values) for k, values in stats.data.items()})
 
         self.scheduler.connector.update_connector_output = watched
@@ -264,6 +267,8 @@ class SimEngine:
                 if output.finish_reason is not None:
                     reply.finish_reason = str(output.finish_reason)
                     reply.params = output.kv_transfer_params
+                    error = getattr(output, "error", None)
+                    reply.error = error and error.message
 
     @property
     def address(self):

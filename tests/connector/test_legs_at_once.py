@@ -74,7 +74,7 @@ def test_an_older_producer_counts_through_the_states_that_are_now_taken(pair):
     )
     (engine_id,) = consumer._remote_agents
     consumer._peers[engine_id].capabilities -= {"push_no_room"}
-    states = itertools.cycle(range(253, 256))
+    states = itertools.cycle(range(252, 256))
     producer._sender._waiting_state = lambda _: next(states)
     prompt = new_prompt(100)
     with queueing(engines.producer):
@@ -83,3 +83,19 @@ def test_an_older_producer_counts_through_the_states_that_are_now_taken(pair):
         engines.run_for_seconds(2)
         assert not reply.tokens
     engines.assert_transferred(reply)
+
+
+@pytest.mark.parametrize("layout", ["1x1", "2x2"])
+def test_a_leg_whose_prefill_has_expired_does_not_wait_out_the_timeout(pair, layout):
+    """A decoder that was frozen has a whole queue of these."""
+    engines = pair(layout, layout, mode="push")
+    engines.prefill(prompt := new_prompt(100), "late")
+    engines.run_for(20)
+    engines.producer.end_leases()
+    engines.assert_drained()
+    engines.assert_computed(engines.decode_early(prompt, "late"))
+    assert engines.consumer.stats["failure:lease_expired"]
+
+    retry = engines.decode_early(prompt := new_prompt(100), "late")
+    engines.prefill(prompt, "late")
+    engines.assert_transferred(retry)

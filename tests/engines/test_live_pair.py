@@ -46,7 +46,7 @@ def verify(stagewise, engines, monkeypatch):
 
 def assert_the_router_works(producer, consumer, tmp_path):
     cases, received = producer.model.cases, consumer.tokens_received
-    with router(producer, consumer, tmp_path) as url:
+    with router([producer.url], [consumer.url], tmp_path) as url:
         front = copy.copy(consumer)
         front.url = url
         pairs.assert_answers(front.complete, cases)

@@ -1,11 +1,17 @@
 """An engine on a Ray cluster of two hosts, and its peer on a third."""
 
+import os
+import re
+import subprocess
+import sys
+
 import pytest
 import requests
 
 from testbed import pairs, provision, trees
 from testbed.engines import StartError
 from testbed.hosts import Host
+from testbed.ray_cluster import ray_cluster, ray_node
 from testbed.two_hosts import (
     ON_THE_DRIVER,
     RAY,
@@ -43,6 +49,54 @@ def test_a_node_with_another_patch_set(across, patches):
     engine = across("1x2", second_tree=tree, role=None)
     with pytest.raises(StartError, match=rf"node second \([\d.]+\) has {digest}"):
         engine.wait()
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_alike"),
+    [
+        pytest.param("stages", False, id="stages"),
+        pytest.param("stages", True, id="stages-alike", marks=pytest.mark.slow),
+        pytest.param("replicas", False, id="replicas", marks=pytest.mark.slow),
+        pytest.param("replicas", True, id="replicas-alike", marks=pytest.mark.slow),
+    ],
+)
+def test_a_node_with_another_patch_set_without_ray(launch, kind, is_alike):
+    with Host("head") as head, Host("second") as second:
+        if kind == "stages":
+            layout, both = "1x2", ["--nnodes=2", f"--master-addr={head.ip}"]
+            its_rank, name = "--node-rank=1", "node rank 1"
+        else:
+            layout, both = "1x1", ["-dp=2", "-dpl=1", f"-dpa={head.ip}"]
+            its_rank, name = "-dpr=1", "data-parallel rank 1"
+        engine = launch(layout, role=None, host=head, args=both)
+        tree = None if is_alike else provision.stock_tree()
+        args = [*both, its_rank, "--headless"]
+        launch(layout, role=None, host=second, args=args, tree=tree)
+        if is_alike:
+            pairs.assert_answers(engine.wait().complete, engine.model.cases)
+        else:
+            with pytest.raises(StartError, match=f"{name} has no patches"):
+                engine.wait()
+
+
+@pytest.mark.slow
+def test_a_node_that_an_elastic_engine_would_grow_onto(tmp_path):
+    """Elastic engines need GPUs, so this calls their scale-up on a real cluster."""
+    with (
+        Host("head") as head,
+        Host("second") as second,
+        ray_cluster(1, tmp_path, host=head) as cluster,
+    ):
+        second.hide(cluster["RAY_TMPDIR"])
+        with ray_node(cluster, 1, tmp_path, provision.stock_tree(), second):
+            result = subprocess.run(
+                [*head.prefix, sys.executable, "-m", "testbed.scale_up", second.ip],
+                env=os.environ | head.env | cluster,
+                capture_output=True,
+                text=True,
+            )
+    assert re.search(r"node second \S+ has no patches", result.stderr), result.stderr
+    assert result.stdout.split()[-1] == "REMOVED"
 
 
 @pytest.mark.parametrize("mode", ["pull", pytest.param("push", marks=pytest.mark.slow)])

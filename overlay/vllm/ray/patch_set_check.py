@@ -5,7 +5,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from vllm.utils.patch_set import patch_set_digest
+from vllm.utils.same_patch_set import make_digest_reader, require_same_patch_set
 
 
 def check_patch_sets(placement_groups: Iterable[Any], runtime_env: Any) -> None:
@@ -17,20 +17,6 @@ def check_patch_sets(placement_groups: Iterable[Any], runtime_env: Any) -> None:
     """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    # Nested, so that Ray sends the code itself: the node may not have this module.
-    def read_digest() -> str:
-        import importlib.util
-        import pathlib
-        import runpy
-
-        spec = importlib.util.find_spec("vllm")
-        if spec is None or spec.origin is None:
-            return "no vLLM"
-        module = pathlib.Path(spec.origin).parent / "utils" / "patch_set.py"
-        if not module.exists():
-            return "no patches"
-        return str(runpy.run_path(str(module))["patch_set_digest"]())
 
     groups = list(placement_groups)
     for group in groups:
@@ -44,7 +30,8 @@ def check_patch_sets(placement_groups: Iterable[Any], runtime_env: Any) -> None:
             "bundles_to_node_id"
         ].values()
     } - {ray.get_runtime_context().get_node_id()}
-    task = ray.remote(num_cpus=0, runtime_env=runtime_env, max_calls=1)(read_digest)
+    remote = ray.remote(num_cpus=0, runtime_env=runtime_env, max_calls=1)
+    task = remote(make_digest_reader())
     digests = {
         f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})": task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)
@@ -52,14 +39,5 @@ def check_patch_sets(placement_groups: Iterable[Any], runtime_env: Any) -> None:
         for node in ray.nodes()
         if node["NodeID"] in node_ids
     }
-    own = patch_set_digest()
-    others = [
-        f"node {name} has {digest}"
-        for name, digest in zip(digests, ray.get(list(digests.values())))
-        if digest != own
-    ]
-    if others:
-        raise RuntimeError(
-            f"This node has stagewise patch set {own}, but {', '.join(others)}. Use "
-            "one image on all nodes, or run the same `stagewise apply` on each."
-        )
+    names = (f"node {name}" for name in digests)
+    require_same_patch_set(dict(zip(names, ray.get(list(digests.values())))))

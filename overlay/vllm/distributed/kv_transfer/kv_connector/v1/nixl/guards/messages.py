@@ -39,7 +39,8 @@ class Registration(_Required, total=False):
             as long as it waits.
         cancel: Why the consumer wants no KV. It has all in its cache, or the request
             ended before it could register, or it has given up since, or a worker
-            has said that the prefill had another input, or has no room to start.
+            has said that the prefill had another input, has no room to start, or
+            has expired.
 
     """
 
@@ -58,7 +59,7 @@ class Registration(_Required, total=False):
     paired_by_request_id: bool
     needs_window_backoff: bool
     registration_timeout: float
-    cancel: Literal["cached", "aborted", "failed", "other_input", "no_room"]
+    cancel: Literal["cached", "aborted", "failed", "other_input", "no_room", "expired"]
 
 
 # A producer starts no write on an older registration, if its consumer repeats it.
@@ -73,7 +74,10 @@ def encode(registration: Registration) -> bytes:
 def decode(notif: bytes) -> Registration:
     """Raises `ValueError` if a field is missing or of the wrong type."""
     payload = notif.removeprefix(PUSH_REG_NOTIF_PREFIX)
-    registration: Registration = msgspec.msgpack.decode(payload, type=Registration)
+    try:
+        registration: Registration = msgspec.msgpack.decode(payload, type=Registration)
+    except msgspec.DecodeError as e:
+        raise ValueError(str(e)) from None
     return registration
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.backlog import Backlog
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.load_failure import (
     LoadFailure,
     timed_out,
@@ -40,9 +41,11 @@ class Load:
     Attributes:
         engine_id: The producer.
         prefill_id: The producer's id for the request.
+        address: The producer's side channel, as `host:port`.
         last_progress: When `position` last changed.
         state: How far the load is, which decides the request's answer.
         is_abandoned: Whether reads may write to the blocks after that answer.
+        is_peer_back: Whether the producer has answered since it was abandoned.
         unconfirmed: The agents that have yet to confirm that they held the blocks.
         position: The state, and how many reads and confirmations were outstanding.
 
@@ -50,9 +53,11 @@ class Load:
 
     engine_id: str
     prefill_id: str
+    address: str
     last_progress: float
     state: LoadState = LoadState.CONNECTING
     is_abandoned: bool = False
+    is_peer_back: bool = False
     unconfirmed: set[str] = field(default_factory=set)
     position: tuple[LoadState, int] = (LoadState.CONNECTING, 0)
 
@@ -70,11 +75,29 @@ class PullLoads:
     ) -> None:
         self._clock, self._quarantine = clock, quarantine
         self._loads: dict[str, Load] = {}
+        self._backlog = Backlog(clock)
         self._next_review = 0.0
         self.abandoned_reads: dict[str, list[Any]] = {}
 
-    def add(self, request_id: str, engine_id: str, prefill_id: str) -> None:
-        self._loads[request_id] = Load(engine_id, prefill_id, self._clock())
+    def add(
+        self,
+        request_id: str,
+        engine_id: str,
+        prefill_id: str,
+        address: str = "",
+        seconds: float = 0.0,
+    ) -> None:
+        """Take a load whose bytes may need so many seconds beyond the timeout."""
+        self._loads[request_id] = Load(engine_id, prefill_id, address, self._clock())
+        self._backlog.add(request_id, engine_id, seconds)
+
+    def note_drained(self, request_ids: Iterable[str]) -> None:
+        """The reads of these loads have ended."""
+        for request_id in request_ids:
+            self._backlog.note_arrival(request_id)
+
+    def is_any_moving(self) -> bool:
+        return any(load.state is LoadState.MOVING for load in self._loads.values())
 
     def get(self, request_id: str) -> Load | None:
         return self._loads.get(request_id)
@@ -88,6 +111,11 @@ class PullLoads:
     def stalled_engines(self) -> set[str]:
         """The producers that an abandoned read still waits for."""
         return {self._loads[each].engine_id for each in self.abandoned_reads}
+
+    def silent_engines(self) -> set[str]:
+        """Those of them that have not answered since."""
+        loads = (self._loads[each] for each in self.abandoned_reads)
+        return {load.engine_id for load in loads if not load.is_peer_back}
 
     def expire(
         self, reads: MutableMapping[str, list[Any]], timeout: float
@@ -104,13 +132,16 @@ class PullLoads:
             position = load.state, len(handles) + len(load.unconfirmed)
             if position != load.position:
                 load.position, load.last_progress = position, now
-            elif now - load.last_progress > timeout:
+                self._backlog.renew(request_id)
+            elif self._backlog.is_overdue(request_id, load.last_progress, timeout):
                 load.state = LoadState.FAILED
                 failures.append(timed_out(request_id, timeout))
                 if handles:
                     load.is_abandoned = True
                     self.abandoned_reads[request_id] = reads.pop(request_id)
                     self._quarantine.hold(request_id)
+                    self._quarantine.mark_stuck(request_id, load.address)
+                    self._backlog.remove(request_id)
         return failures
 
     def end_abandoned(self, ended: Iterable[str], failed: Iterable[str]) -> set[str]:
@@ -126,3 +157,4 @@ class PullLoads:
         for request_id in reported:
             if (load := self._loads.get(request_id)) and not load.is_abandoned:
                 del self._loads[request_id]
+                self._backlog.remove(request_id)

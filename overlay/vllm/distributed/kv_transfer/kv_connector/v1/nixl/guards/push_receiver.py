@@ -11,14 +11,19 @@ import contextlib
 import enum
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import messages
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.backlog import Backlog
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.load_failure import (
     LoadFailure,
     timed_out,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.lost_peers import (
+    Connect,
+    LostPeer,
+    Probe,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import (
     Address,
@@ -28,11 +33,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.quarantine import 
     QuarantineRequests,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.side_channel import (
-    PeerGoneError,
     loopback_hint,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board import (
     ENDS,
+    EXPIRED,
     FAILED,
     GAVE_WAY,
     NO_ROOM,
@@ -62,13 +67,23 @@ ABORTED = "aborted"
 # Requests that are to be computed here, whatever the failure policy.
 INPUT_MISMATCH = "input_mismatch"
 PRODUCER_FULL = "producer_full"
+LEASE_EXPIRED = "lease_expired"
+# The cause for each end that a board can show, and how we cancel for some causes.
+_CAUSES = {
+    FAILED: "push_refused",
+    OTHER_INPUT: INPUT_MISMATCH,
+    GAVE_WAY: PRODUCER_FULL,
+    EXPIRED: LEASE_EXPIRED,
+}
+_CANCELLATIONS: dict[str | None, Any] = {
+    INPUT_MISMATCH: "other_input",
+    PRODUCER_FULL: "no_room",
+    LEASE_EXPIRED: "expired",
+}
 _REFUSED = (
     "The producer has failed to write, or no longer holds this request's KV; see its "
     "log. To retry a request, repeat its prefill too."
 )
-
-# Starts a handshake, or returns None if the engine is connected.
-Connect = Callable[[str, Address], Future[Any] | None]
 
 
 class AwaitedState(enum.Enum):
@@ -92,14 +107,15 @@ class Awaited:
     Attributes:
         registration: What we send to the producer's workers.
         timeout: The seconds without progress that we allow it.
+        seconds: How much longer its bytes may need.
         writers: By agent name, the workers that have the registration and may write.
         writes_left: How many writes have yet to arrive.
         cause: Why it cannot succeed, or None.
         failed_at: When we gave up on it.
         told_at: When we last sent the registration, or then its cancellation.
         address: Where we reached the producer.
-        reconnection: The handshake that follows a broken connection.
-        is_gone: Whether the producer has left its address.
+        lost: The search for the producer, once its connection has broken.
+        is_stuck: Whether the scheduler has been told that the quarantine may last.
 
     """
 
@@ -107,6 +123,7 @@ class Awaited:
     timeout: float
     last_progress: float
     next_ask: float
+    seconds: float = 0.0
     state: AwaitedState = AwaitedState.CONNECTING
     writers: dict[str, _Writer] = field(default_factory=dict)
     writes_left: int = 0
@@ -114,8 +131,8 @@ class Awaited:
     failed_at: float = 0.0
     told_at: float = 0.0
     address: Address | None = None
-    reconnection: Future[Any] | None = None
-    is_gone: bool = False
+    lost: LostPeer | None = None
+    is_stuck: bool = False
 
     @property
     def engine_id(self) -> str:
@@ -125,7 +142,24 @@ class Awaited:
         """Whether anything can still write to the blocks of a push that has failed."""
         # A firewall can make a live producer look gone, so outlast its lease.
         outlasted = now - self.failed_at > messages.REGISTRATION_LEASE_S + 1
-        return bool(self.writers) and not (self.is_gone and outlasted)
+        is_gone = self.lost is not None and self.lost.is_gone
+        return bool(self.writers) and not (is_gone and outlasted)
+
+    def stalled_writers(self, now: float) -> set[str]:
+        """Those that have had time to end a push that has failed."""
+        if self.state is not AwaitedState.FAILED:
+            return set()
+        return {
+            name
+            for name, writer in self.writers.items()
+            # Not by `cause`: one worker's timeout reaches the others as an abort.
+            if now - self.failed_at
+            > (
+                _STALLED_AFTER_S
+                if now - writer.last_progress > self.timeout
+                else _STALLED_AFTER_ABORT_S + self.seconds
+            )
+        }
 
 
 class PushReceiver:
@@ -146,13 +180,22 @@ class PushReceiver:
         self._clock, self._peers, self._reader = clock, peers, reader
         self._quarantine = quarantine
         self.pushes: dict[str, Awaited] = {}
+        self._backlog = Backlog(clock)
+        self._lost: dict[tuple[str, Address], LostPeer] = {}
         self._lock = threading.Lock()
         self._next_review = 0.0
 
     def admit(
-        self, agent: Any, registration: messages.Registration, timeout: float
+        self,
+        agent: Any,
+        registration: messages.Registration,
+        timeout: float,
+        seconds: float = 0.0,
     ) -> LoadFailure | None:
-        """Start a request's deadline, or return why it must not register."""
+        """Start a request's deadline, or return why it must not register.
+
+        Its bytes may need so many `seconds` beyond the timeout.
+        """
         request_id, now = registration["request_id"], self._clock()
         peer = self._peers[registration["remote_engine_id"]]
         if peer.is_broken:
@@ -162,8 +205,9 @@ class PushReceiver:
             note = "Earlier pushes are still stuck"
             failure = LoadFailure(request_id, "peer_stalled", note)
         else:
-            push = Awaited(registration, timeout, now, now + _ASK_INTERVAL_S)
+            push = Awaited(registration, timeout, now, now + _ASK_INTERVAL_S, seconds)
             self.pushes[request_id] = push
+            self._backlog.add(request_id, push.engine_id, seconds)
             return None
         # Our other ranks may have registered, and the producer waits for them all.
         self._cancel(agent, registration)
@@ -209,6 +253,7 @@ class PushReceiver:
         if (push := self.pushes.get(request_id)) is None:
             return False
         push.writes_left -= 1
+        self._backlog.note_arrival(request_id)
         if push.writes_left == 0:
             push.writers = {}
         return push.state is AwaitedState.FAILED
@@ -220,6 +265,14 @@ class PushReceiver:
                 push = self.pushes.get(request_id)
                 if push is not None and push.state is not AwaitedState.FAILED:
                     del self.pushes[request_id]
+                    self._backlog.remove(request_id)
+
+    def write_off(self, request_ids: Iterable[str]) -> None:
+        """The operator says that the producer of these failed pushes is dead."""
+        for push in filter(None, map(self.pushes.get, request_ids)):
+            if push.state is AwaitedState.FAILED:
+                push.writers = {}
+                self._peers[push.engine_id].is_broken = True
 
     def stalled_writers(self) -> set[str]:
         """The workers that have a board, yet leave a cancellation unacknowledged."""
@@ -227,19 +280,11 @@ class PushReceiver:
         return {
             name
             for push in self.pushes.values()
-            if push.state is AwaitedState.FAILED
-            for name, writer in push.writers.items()
+            for name in push.stalled_writers(now)
             if name in self._reader.addresses
-            # Not by `cause`: one worker's timeout reaches the others as an abort.
-            and now - push.failed_at
-            > (
-                _STALLED_AFTER_S
-                if now - writer.last_progress > push.timeout
-                else _STALLED_AFTER_ABORT_S
-            )
         }
 
-    def review(self, agent: Any, connect: Connect) -> list[LoadFailure]:
+    def review(self, agent: Any, connect: Connect, probe: Probe) -> list[LoadFailure]:
         """Ask after each push, and return those that we now give up on."""
         if not self.pushes or (now := self._clock()) < self._next_review:
             return []
@@ -250,16 +295,29 @@ class PushReceiver:
         for request_id, push in list(self.pushes.items()):
             if push.state is not AwaitedState.FAILED:
                 times = [writer.last_progress for writer in push.writers.values()]
-                if now - min(times, default=push.last_progress) > push.timeout:
+                last_progress = min(times, default=push.last_progress)
+                if self._backlog.is_overdue(request_id, last_progress, push.timeout):
                     push.cause = push.cause or "timeout"
                 if push.cause:
                     failures.append(self._give_up(agent, push, push.cause, now))
-            if now >= push.next_ask:
+            is_reachable = self._follow_producer(push, connect, probe, now)
+            if is_reachable and now >= push.next_ask:
                 push.next_ask = now + _ASK_INTERVAL_S
-                self._ask(agent, connect, push, now)
+                self._ask(agent, push, now)
             if push.state is AwaitedState.FAILED and not push.is_writable(now):
                 del self.pushes[request_id]
                 self._quarantine.release(request_id)
+            elif not push.is_stuck and push.stalled_writers(now):
+                push.is_stuck = True
+                assert push.address is not None
+                address = f"{push.address.host}:{push.address.port}"
+                self._quarantine.mark_stuck(request_id, address)
+        searches = (push.lost for push in self.pushes.values() if push.lost)
+        self._lost = {
+            (lost.engine_id, lost.address): lost
+            for lost in searches
+            if not (lost.is_gone or lost.is_back)
+        }
         return failures
 
     def _cancel(self, agent: Any, registration: messages.Registration) -> None:
@@ -271,12 +329,9 @@ class PushReceiver:
         can_see_end = all(name in self._reader.addresses for name in push.writers)
         if push.state is not AwaitedState.FAILED or not can_see_end:
             self.tell(agent, push.registration)
-        elif push.cause == INPUT_MISMATCH:
-            self.tell(agent, push.registration | {"cancel": "other_input"})
-        elif push.cause == PRODUCER_FULL:
-            self.tell(agent, push.registration | {"cancel": "no_room"})
         else:
-            self._cancel(agent, push.registration)
+            cancel = _CANCELLATIONS.get(push.cause, "failed")
+            self.tell(agent, push.registration | {"cancel": cancel})
 
     def _record(self, answer: Answer, now: float) -> None:
         """Take note of what a worker's board says."""
@@ -285,9 +340,9 @@ class PushReceiver:
             return
         peer = self._peers[push.engine_id]
         is_new = NO_ROOM_CAPABILITY in peer.capabilities
-        if answer.state is not None and answer.state >= GAVE_WAY and not is_new:
+        if answer.state is not None and answer.state >= EXPIRED and not is_new:
             # An older producer counts its steps through these states.
-            answer = answer._replace(state=WAITING + answer.state - GAVE_WAY)
+            answer = answer._replace(state=WAITING + answer.state - EXPIRED)
         if answer.state is None:
             push.cause = push.cause or "peer_disconnected"
             if answer.peer in peer.agents and not peer.is_broken:
@@ -299,14 +354,10 @@ class PushReceiver:
         elif answer.state in ENDS:
             del push.writers[answer.peer]
             push.last_progress = now
-            if answer.state == FAILED:
-                push.cause = push.cause or "push_refused"
-            elif answer.state == OTHER_INPUT:
-                push.cause = push.cause or INPUT_MISMATCH
-            elif answer.state == GAVE_WAY:
-                push.cause = push.cause or PRODUCER_FULL
+            push.cause = push.cause or _CAUSES.get(answer.state)
         elif answer.state >= WAITING and answer.state != writer.posted:
             push.writers[answer.peer] = _Writer(answer.state, now)
+            self._backlog.renew(answer.asker)
             if answer.state >= NO_ROOM:
                 # The prefills in its way may be waiting for this request's blocks.
                 push.cause = push.cause or PRODUCER_FULL
@@ -320,6 +371,7 @@ class PushReceiver:
             push.state = AwaitedState.FAILED
         push.failed_at = push.next_ask = push.told_at = now
         self._quarantine.hold(request_id)
+        self._backlog.remove(request_id)
         self._remind(agent, push)
         if cause == "timeout":
             return timed_out(request_id, push.timeout)
@@ -328,10 +380,7 @@ class PushReceiver:
             note += loopback_hint(registration["decode_host"])
         return LoadFailure(request_id, cause, note.rstrip("."))
 
-    def _ask(self, agent: Any, connect: Connect, push: Awaited, now: float) -> None:
-        has_failed = push.state is AwaitedState.FAILED
-        if has_failed and not self._reconnect(connect, push):
-            return
+    def _ask(self, agent: Any, push: Awaited, now: float) -> None:
         if push.writers and now - push.told_at > _REPEAT_INTERVAL_S:
             push.told_at = now
             self._remind(agent, push)
@@ -346,20 +395,23 @@ class PushReceiver:
             except Exception:
                 self._record(Answer(name, request_id, None), now)
 
-    def _reconnect(self, connect: Connect, push: Awaited) -> bool:
-        """Whether a failed push's writers can be asked. After a broken connection,
-        shake hands again: they are dead if their engine has gone, or has others."""
-        if push.reconnection is not None:
-            if not push.reconnection.done():
+    def _follow_producer(
+        self, push: Awaited, connect: Connect, probe: Probe, now: float
+    ) -> bool:
+        """Whether a push's writers can be asked. After a broken connection they are
+        dead if their engine has gone, or has other workers now."""
+        if push.state is not AwaitedState.FAILED or not push.writers:
+            return True
+        peer = self._peers[push.engine_id]
+        if push.lost is None and (peer.is_broken or not peer.agents):
+            assert push.address is not None
+            key = push.engine_id, push.address
+            push.lost = self._lost.setdefault(key, LostPeer(*key, now))
+        if push.lost is not None:
+            push.lost.search(now, probe, None if peer.is_broken else connect)
+            if push.lost.is_gone or not push.lost.is_back:
                 return False
-            push.is_gone = isinstance(push.reconnection.exception(), PeerGoneError)
-            push.reconnection = None
-        if self._peers[push.engine_id].is_broken or push.is_gone or not push.writers:
-            return False
-        assert push.address is not None
-        if attempt := connect(push.engine_id, push.address):
-            push.reconnection = attempt
-            return False
+            push.lost = None
         if agents := self._peers[push.engine_id].agents:
             for dead in push.writers.keys() - agents:
                 del push.writers[dead]

@@ -22,6 +22,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.messages import (
     push_key,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board import (
+    EXPIRED,
     FAILED,
     GAVE_WAY,
     NO_ROOM,
@@ -36,12 +37,22 @@ REVIEW_INTERVAL_S = 0.1
 # How long (s) to keep a registration whose consumer would not hear of its end.
 _UNWATCHED_TTL_S = 480.0
 # How long (s) a registration waits for its own prefill to arrive, when one with
-# the same id and another input is ready.
+# the same id has another input, or has expired.
 _OWN_PREFILL_WAIT_S = 0.5
 # Duplicate registrations trail the first by a few steps, so this is ample.
 _MAX_CLOSED = 65536
 # The cancellations after which the consumer computes the prompt, and what to post.
-_CAUSES: dict[str | None, int] = {"other_input": OTHER_INPUT, "no_room": GAVE_WAY}
+_CAUSES: dict[str | None, int] = {
+    "other_input": OTHER_INPUT,
+    "no_room": GAVE_WAY,
+    "expired": EXPIRED,
+}
+
+
+def _remember(keys: dict[str, None], key: str) -> None:
+    keys[key] = None
+    if len(keys) > _MAX_CLOSED:
+        del keys[next(iter(keys))]
 
 
 class PushState(enum.Enum):
@@ -138,6 +149,8 @@ class PushSender:
         self._waiting: dict[str, _Claim] = {}
         self._claimed: dict[str, str] = {}
         self._closed: dict[str, None] = {}
+        # The `transfer_id` of each prefill whose lease ended before anyone asked.
+        self._expired: dict[str, None] = {}
         self._num_steps = 0
         # The queued prefills that unclaimed ones keep from starting.
         self.blocked: Container[str] = ()
@@ -156,12 +169,13 @@ class PushSender:
             return [claim.first for claim in self._waiting.values()]
 
     def leases_named(self, names: Container[str]) -> list[str]:
-        """The unclaimed prefills that a heartbeat names by their `transfer_id`."""
+        """The unsent prefills that a heartbeat names by their `transfer_id`."""
         with self._lock:
             return [
                 request_id
-                for request_id in self._unclaimed
-                if lease_name(self._pushes[request_id].transfer_id) in names
+                for request_id, push in self._pushes.items()
+                if push.state in (PushState.UNCLAIMED, PushState.WRITING)
+                and lease_name(push.transfer_id) in names
             ]
 
     def on_step(
@@ -180,6 +194,7 @@ class PushSender:
             for request_id, (transfer_id, num_tokens) in prefills.items():
                 push = self._pushes.setdefault(request_id, _Push(transfer_id))
                 push.num_tokens = num_tokens
+                self._expired.pop(transfer_id, None)
             for request_id in dropped:
                 self.close(request_id)
 
@@ -312,7 +327,9 @@ class PushSender:
     def close(self, request_id: str, sent: bool = False) -> None:
         """Forget a prefill. No write of it may be in flight."""
         with self._lock:
-            self._unclaimed.pop(request_id, None)
+            if request_id in self._unclaimed:
+                del self._unclaimed[request_id]
+                _remember(self._expired, self._pushes[request_id].transfer_id)
             self._stopped.discard(request_id)
             if (push := self._pushes.pop(request_id, None)) and push.claim:
                 del self._claimed[push.claim.key]
@@ -343,6 +360,9 @@ class PushSender:
                     claim.expected_at = now
                     if "cancel" not in first:
                         self._board.post(key, self._waiting_state(named))
+                elif is_watched and self._has_expired(claim, now):
+                    del self._waiting[key]
+                    self._refuse(key, EXPIRED)
                 elif "prefill_request_id" in first or now - claim.expected_at > (
                     timeout if is_watched else _UNWATCHED_TTL_S
                 ):
@@ -352,9 +372,18 @@ class PushSender:
                         ended.append(first)
         return ended
 
+    def _has_expired(self, claim: _Claim, now: float) -> bool:
+        """Or each request that a stalled consumer has queued would cost it a whole
+        timeout. A retry's prefill may yet come, so this does not fail the request."""
+        return (
+            "prefill_request_id" not in claim.first
+            and claim.first["transfer_id"] in self._expired
+            and now - claim.arrived_at > _OWN_PREFILL_WAIT_S
+        )
+
     def _waiting_state(self, request_ids: Iterable[str]) -> int:
         is_blocked = all(each in self.blocked for each in request_ids)
-        states = range(NO_ROOM, 256) if is_blocked else range(WAITING, GAVE_WAY)
+        states = range(NO_ROOM, 256) if is_blocked else range(WAITING, EXPIRED)
         return states[self._num_steps % len(states)]
 
     def _unpaired(
@@ -419,6 +448,4 @@ class PushSender:
 
     def _refuse(self, key: str, outcome: int) -> None:
         self._board.post(key, outcome)
-        self._closed[key] = None
-        if len(self._closed) > _MAX_CLOSED:
-            del self._closed[next(iter(self._closed))]
+        _remember(self._closed, key)

@@ -23,8 +23,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
     prefill_key,
 )
 
-# How long (s) to wait for an answer, rather than a whole step.
-_WAIT_S = 0.001
+# How long (s) to wait for an answer, rather than a whole step. While other reads
+# are moving, the answer may be queued behind them.
+_WAIT_S, _WAIT_BEHIND_READS_S = 0.01, 0.001
 _POLL_INTERVAL_S = 0.00005
 _MAX_RELEASED = 65536
 STALE_BLOCKS = (
@@ -72,10 +73,14 @@ class ReadConfirmer:
         """Take the loads whose reads have ended. Returns those that are now over."""
         asked = set(filter(self._ask, drained))
         done, failures = drained - asked, list[LoadFailure]()
-        give_up = self._clock() + _WAIT_S
+        is_behind = not asked or self._loads.is_any_moving()
+        give_up = self._clock() + (_WAIT_BEHIND_READS_S if is_behind else _WAIT_S)
         while True:
             for agent, request_id, state in self._reader.poll():
                 load = self._loads.get(request_id)
+                if load is not None and load.is_abandoned and state is not None:
+                    load.unconfirmed.discard(agent)
+                    load.is_peer_back = not load.unconfirmed
                 if load is None or load.state is not LoadState.CONFIRMING:
                     continue
                 load.unconfirmed.discard(agent)
@@ -92,6 +97,16 @@ class ReadConfirmer:
             if asked <= done or self._clock() > give_up:
                 return done, failures
             time.sleep(_POLL_INTERVAL_S)
+
+    def ask_if_back(self, request_id: str) -> None:
+        """Put a question to the producers of a load that has just been abandoned.
+
+        Its reads may never end, for example if only their replies were lost. An
+        answer then lets new loads start, and on a dead connection the question fails.
+        """
+        if (load := self._loads.get(request_id)) and load.is_abandoned:
+            for agent in load.unconfirmed:
+                self._reader.ask(agent, prefill_key(load.prefill_id), request_id)
 
     def _ask(self, request_id: str) -> bool:
         load = self._loads.get(request_id)

@@ -66,6 +66,15 @@ def explain_refusal(host: str, port: int, reply: bytes) -> PeerGoneError:
     )
 
 
+def is_port_closed(host: str, port: int) -> bool:
+    """Whether the host itself says that nothing listens there."""
+    try:
+        socket.create_connection((host, port), timeout=1).close()
+    except OSError as e:
+        return isinstance(e, ConnectionRefusedError)
+    return False
+
+
 def explain_silence(host: str, port: int) -> RuntimeError:
     """The error for a side channel that has not answered in time."""
     try:

@@ -9,7 +9,6 @@ It is a hash table of 64-bit entries: 56 bits of a key's hash, and a state. A ke
 that finds its bucket full is left out, which no reader takes for good news.
 """
 
-import contextlib
 import hashlib
 import threading
 from collections import Counter, defaultdict
@@ -20,13 +19,14 @@ import numpy as np
 
 # The states. Those from WAITING up all mean the same, and count the steps taken.
 UNKNOWN, HELD, SENT, FAILED, OTHER_INPUT, WAITING = range(6)
-# A producer with this capability counts only up to GAVE_WAY. From NO_ROOM up, the
-# prefill waits for blocks that other finished prefills hold. GAVE_WAY answers a
-# consumer that has cancelled for that reason.
+# A producer with this capability counts only up to EXPIRED, which says that the
+# prefill's lease ended before its consumer asked. From NO_ROOM up, the prefill waits
+# for blocks that other finished prefills hold. GAVE_WAY answers a consumer that has
+# cancelled for that reason.
 NO_ROOM_CAPABILITY = "push_no_room"
-GAVE_WAY, NO_ROOM = 253, 254
+EXPIRED, GAVE_WAY, NO_ROOM = 252, 253, 254
 # How a push can end. OTHER_INPUT says that its prefill had another prompt.
-ENDS = (SENT, FAILED, OTHER_INPUT, GAVE_WAY)
+ENDS = (SENT, FAILED, OTHER_INPUT, EXPIRED, GAVE_WAY)
 
 # Peers rely on these two.
 _BUCKETS, _SLOTS = 16384, 16
@@ -225,9 +225,11 @@ class BoardReader:
         if status == "PROC":
             return []
         del self._reads[peer]
-        self._release(handle)
+        is_released = self._release(handle)
         if status != "DONE":
-            self._retired.append(buffer)
+            # NIXL also fails a read whose peer we have removed, yet does not stop it.
+            is_over = is_released and peer in self.addresses
+            (self._spare if is_over else self._retired).append(buffer)
             return [Answer(peer, asker, None) for _, asker in questions]
         answers = []
         for row, (key, asker) in zip(buffer, questions):
@@ -237,7 +239,10 @@ class BoardReader:
         self._spare.append(buffer)
         return answers
 
-    def _release(self, handle: Any) -> None:
-        if handle is not None:
-            with contextlib.suppress(Exception):
+    def _release(self, handle: Any) -> bool:
+        try:
+            if handle is not None:
                 self._agent.release_xfer_handle(handle)
+        except Exception:
+            return False
+        return True

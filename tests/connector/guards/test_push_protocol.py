@@ -72,7 +72,7 @@ class Rank:
         return [self.answers.pop(0) for _ in range(self.world.take(self.answers))]
 
     def step(self):
-        for failure in self.receiver.review(self, lambda *_: None):
+        for failure in self.receiver.review(self, connect=None, probe=None):
             self.outcome = failure.cause
         self.net_holds += self.holds.take()["decode"]
 

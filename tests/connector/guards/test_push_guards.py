@@ -1,0 +1,148 @@
+"""Each side of a push, alone."""
+
+from concurrent.futures import Future
+
+import pytest
+
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
+    messages,
+    peers,
+    push_receiver,
+    push_sender,
+    push_writes,
+    quarantine,
+    status_board,
+)
+
+TIMEOUT = 45
+REGISTRATION = {
+    "request_id": "decode",
+    "transfer_id": "transfer",
+    "decode_engine_id": "d",
+    "decode_host": "d",
+    "decode_port": 1,
+    "decode_tp_size": 1,
+    "local_block_ids": [[1]],
+    "remote_engine_id": "p",
+    "remote_host": "p",
+    "registration_timeout": 480.0,
+}
+KEY = messages.push_key(REGISTRATION)
+
+
+class Decoder:
+    """A receiver that has registered one push, of ten seconds' worth of bytes."""
+
+    def __init__(self, clock, agent, boards):
+        self.clock, self.agent, self.is_port_closed = clock, agent, False
+        self.holds, known = quarantine.QuarantineRequests(), peers.Peers()
+        known.connect("p", peers.Address("p", 1, 1), ["agent"], notif_only=True)
+        known["p"].capabilities = frozenset({metadata.PUSH_CANCELLATION})
+        self.receiver = push_receiver.PushReceiver(
+            clock, known, boards.reader, self.holds
+        )
+        assert self.receiver.admit(agent, REGISTRATION, TIMEOUT, 10) is None
+        assert self.receiver.register(agent, REGISTRATION, num_writes=1)
+
+    def probe(self, _):
+        future = Future()
+        future.set_result(self.is_port_closed)
+        return future
+
+    def run(self, seconds):
+        """The causes of the failures in that time."""
+        failures = []
+        for _ in range(seconds * 4):
+            self.clock.advance(0.25)
+            failures += self.receiver.review(self.agent, None, self.probe)
+        return [failure.cause for failure in failures]
+
+
+@pytest.fixture
+def decoder(clock, agent, boards):
+    return Decoder(clock, agent, boards)
+
+
+def test_a_push_waits_for_as_long_as_its_producer_steps(decoder, boards):
+    for step in range(3):
+        boards.theirs.post(KEY, status_board.WAITING + step)
+        assert not decoder.run(TIMEOUT + 9)
+    assert decoder.run(3) == ["timeout"]
+    assert decoder.holds.take() == {"decode": 1}
+    assert messages.decode(decoder.agent.sent[-1])["cancel"] == "failed"
+
+    decoder.run(3)
+    assert decoder.holds.take_stuck() == {"decode": "p:1"}
+    later = REGISTRATION | {"request_id": "later"}
+    assert decoder.receiver.admit(decoder.agent, later, TIMEOUT).cause == "peer_stalled"
+    boards.theirs.post(KEY, status_board.FAILED)
+    decoder.run(1)
+    assert decoder.holds.take() == {"decode": -1}
+
+
+def test_an_abort_is_not_stuck_until_a_write_could_have_ended(decoder):
+    decoder.receiver.abort(["decode"])
+    assert decoder.run(19) == [push_receiver.ABORTED] and not decoder.holds.take_stuck()
+    decoder.run(2)
+    assert decoder.holds.take_stuck()
+
+
+def test_a_closed_port_ends_the_quarantine_once_the_registration_is_old(decoder):
+    decoder.agent.state, decoder.is_port_closed = "ERR", True
+    assert decoder.run(1) == ["peer_disconnected"]
+    decoder.is_port_closed = False
+    decoder.run(4)
+    assert decoder.holds.take() == {"decode": 1}
+    decoder.run(3)
+    assert decoder.holds.take() == {"decode": -1}
+
+
+def test_only_the_operator_ends_it_if_the_port_never_answers(decoder):
+    decoder.agent.state = "ERR"
+    decoder.run(600)
+    assert decoder.holds.take() == {"decode": 1}
+    decoder.receiver.write_off(["decode"])
+    decoder.run(1)
+    assert decoder.holds.take() == {"decode": -1}
+
+
+@pytest.fixture
+def sender(clock, boards):
+    return push_sender.PushSender(clock, boards.theirs)
+
+
+def test_no_write_starts_on_an_old_registration(sender, clock):
+    assert not sender.add_registration(REGISTRATION)
+    clock.advance(messages.REGISTRATION_LEASE_S + 1)
+    assert sender.add_prefill("prefill", [[2]], "transfer")
+    assert not sender.is_due("prefill", 0, {0: [0]})
+    # Meanwhile, heartbeats that name its transfer keep its lease.
+    assert sender.leases_named({messages.lease_name("transfer")}) == ["prefill"]
+    assert sender.add_registration(REGISTRATION)
+    assert sender.is_due("prefill", 0, {0: [0]})
+
+
+def test_a_registration_whose_prefill_never_comes_is_ended(sender, clock):
+    sender.add_registration(REGISTRATION)
+    clock.advance(TIMEOUT - 1)
+    assert not sender.review(TIMEOUT)
+    clock.advance(2)
+    assert sender.review(TIMEOUT) == [REGISTRATION]
+    sender.add_prefill("prefill", [[2]], "transfer")
+    assert not sender.add_registration(REGISTRATION), "its blocks may be reused"
+
+
+def test_writes_beyond_a_consumers_share_start_in_order(clock):
+    writes = push_writes.PushWrites(clock, 10, quarantine.QuarantineRequests())
+    first, large, small = (push_sender.Write(name, (), REGISTRATION) for name in "abc")
+    started = [writes.start(*each, 0) for each in [(first, 6), (large, 20), (small, 1)]]
+    assert started == [True, False, False]
+    clock.advance(TIMEOUT - 1)
+    assert not writes.review((), TIMEOUT)
+    assert writes.take_retries() == [large, small]
+    assert writes.start(large, 20, 5) and not writes.start(small, 1, 0)
+    clock.advance(TIMEOUT + 4)
+    assert not writes.review({"b"}, TIMEOUT)
+    clock.advance(2)
+    assert writes.review({"b"}, TIMEOUT) == ["b"]
