@@ -13,6 +13,9 @@ TOOLS := .venv/.ready
 export PYTHONPATH := tools
 TESTBED := $(BIN)/python -m testbed
 MARKS := not slow
+# These mostly wait for deadlines, so they run beside the other connector tests.
+WAITING := $(patsubst %,tests/connector/test_%.py,\
+	frozen_peers sick_peers lost_peers legs_at_once push_faults retries replicas)
 
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
@@ -62,7 +65,11 @@ test-tools: $(TOOLS) ## the stagewise command, and the overlay's pure modules
 	$(BIN)/pytest -q -m '$(MARKS)' tests/applier tests/check tests/commands tests/overlay
 
 test-connector: $(TOOLS) ## the connector over real NIXL, with no model
-	$(TESTBED) run pytest -q -m '$(MARKS)' tests/connector tests/any_release
+	$(TESTBED) run true
+	$(TESTBED) run pytest -q -m '$(MARKS)' $(WAITING) & waiting=$$!; \
+		$(TESTBED) run pytest -q -m '$(MARKS)' tests/connector tests/any_release \
+			$(WAITING:%=--ignore=%); \
+		others=$$?; wait $$waiting && exit $$others
 	$(TESTBED) run --triton pytest -q tests/connector/interpreted
 
 test-families: $(TOOLS) ## vLLM's own model classes under the connector
