@@ -4,6 +4,7 @@ from concurrent.futures import Future
 
 import pytest
 
+from tests.connector.guards.test_push_protocol import REGISTRATION
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
     messages,
@@ -16,18 +17,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
 )
 
 TIMEOUT = 45
-REGISTRATION = {
-    "request_id": "decode",
-    "transfer_id": "transfer",
-    "decode_engine_id": "d",
-    "decode_host": "d",
-    "decode_port": 1,
-    "decode_tp_size": 1,
-    "local_block_ids": [[1]],
-    "remote_engine_id": "p",
-    "remote_host": "p",
-    "registration_timeout": 480.0,
-}
 KEY = messages.push_key(REGISTRATION)
 
 
