@@ -7,13 +7,15 @@ off, its transfers can resume, and requests then get wrong tokens.
 """
 
 import argparse
-import socket
 import sys
 
 import msgspec
 import zmq
 
 from vllm import envs
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.side_channel import (
+    connection_error,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.stuck_peers import (
     COMMAND,
     STUCK_PEERS_MSG,
@@ -49,21 +51,13 @@ def _ask(engine: str, dead: str = "") -> list[str]:
     return peers
 
 
-def _accepts_connections(host: str, port: int) -> bool:
-    try:
-        socket.create_connection((host, port), timeout=2).close()
-    except OSError:
-        return False
-    return True
-
-
 def _declare_dead(engine: str, peer: str) -> str:
     host, port = _split(peer)
     peer = f"{host}:{port}"
     if peer not in (stuck := _ask(engine)):
         others = f"Those with {', '.join(stuck)} are." if stuck else "None is."
         raise CommandError(f"No transfer with {peer} is stuck. {others}")
-    if _accepts_connections(host, port):
+    if connection_error(host, port, timeout=2) is None:
         raise CommandError(
             f"{peer} still accepts connections, so it may only be frozen. End its "
             "processes, which frees the blocks too."

@@ -74,6 +74,10 @@ class BlockQuarantine:
         return len(self._workers) == len(self.stuck)
 
     @property
+    def stuck_addresses(self) -> set[str]:
+        return set(self.stuck.values())
+
+    @property
     def num_blocks(self) -> int:
         return self._count(self._blocks)
 

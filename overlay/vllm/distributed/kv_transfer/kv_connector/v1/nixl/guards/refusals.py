@@ -39,7 +39,7 @@ class Refusals:
         """What keeps blocks out of the pool, for the operator."""
         if not self._quarantine.stuck:
             return None
-        peers = ", ".join(sorted(set(self._quarantine.stuck.values())))
+        peers = ", ".join(sorted(self._quarantine.stuck_addresses))
         return (
             f"{self._quarantine.num_stuck_blocks} KV cache blocks are in quarantine, "
             f"because transfers with {peers} are stuck and may still use them"

@@ -66,24 +66,28 @@ def explain_refusal(host: str, port: int, reply: bytes) -> PeerGoneError:
     )
 
 
+def connection_error(host: str, port: int, timeout: float = 1) -> OSError | None:
+    """Why a TCP connection cannot be made, or None if it can."""
+    try:
+        socket.create_connection((host, port), timeout).close()
+    except OSError as e:
+        return e
+    return None
+
+
 def is_port_closed(host: str, port: int) -> bool:
     """Whether the host itself says that nothing listens there."""
-    try:
-        socket.create_connection((host, port), timeout=1).close()
-    except OSError as e:
-        return isinstance(e, ConnectionRefusedError)
-    return False
+    return isinstance(connection_error(host, port), ConnectionRefusedError)
 
 
 def explain_silence(host: str, port: int) -> RuntimeError:
     """The error for a side channel that has not answered in time."""
-    try:
-        socket.create_connection((host, port), timeout=1).close()
-    except ConnectionRefusedError:
+    e = connection_error(host, port)
+    if isinstance(e, ConnectionRefusedError):
         return PeerGoneError(
             f"Nothing listens on the NIXL side channel {host}:{port}."
             + loopback_hint(host)
         )
-    except OSError as e:
+    if e is not None:
         return RuntimeError(f"Cannot reach the NIXL side channel {host}:{port}: {e}.")
     return RuntimeError(f"The NIXL side channel {host}:{port} does not answer.")

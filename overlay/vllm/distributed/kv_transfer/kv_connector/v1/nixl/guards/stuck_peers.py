@@ -29,10 +29,6 @@ class StuckPeers:
         self._logged: set[str] = set()
         self._next_log = 0.0
 
-    @property
-    def addresses(self) -> set[str]:
-        return set(self._quarantine.stuck.values())
-
     def answer(self, frames: Sequence[bytes]) -> bytes | None:
         """On the side channel's thread, list the peers and write off any that the
         query names. Returns None if the query is of another kind."""
@@ -53,7 +49,7 @@ class StuckPeers:
     def on_step(self, host: str, port: int) -> set[str]:
         """Keep the log up to date, given our own side channel. Returns the requests
         whose transfers the workers are to forget."""
-        addresses, now = self.addresses, self._clock()
+        addresses, now = self._quarantine.stuck_addresses, self._clock()
         for address in self._logged - addresses:
             logger.info("No transfer with %s is stuck any more.", address)
         if addresses - self._logged or (addresses and now >= self._next_log):
