@@ -8,8 +8,10 @@ import requests
 
 from testbed import models, pairs
 
-# How long a client waits before it counts a request as unanswered.
-PATIENCE = 30
+# How long a client waits before it counts a request as unanswered. A decode leg whose
+# prefill was lost holds its blocks for a whole timeout, and the decoder's pool may fit
+# only one. So a request may queue for a timeout for each prompt of each other client.
+PATIENCE = 90
 # A long answer outgrows its blocks, and so the decoder's small pool.
 _SHORT, _LONG = 4, 40
 # In percent. Each is a method of `Client`.
