@@ -13,9 +13,11 @@ TOOLS := .venv/.ready
 export PYTHONPATH := tools
 TESTBED := $(BIN)/python -m testbed
 MARKS := not slow
-# These mostly wait for deadlines, so they run beside the other connector tests.
+# These mostly wait for deadlines, so they run beside the other connector tests. The
+# second line makes both halves equally long.
 WAITING := $(patsubst %,tests/connector/test_%.py,\
-	frozen_peers sick_peers lost_peers legs_at_once push_faults retries replicas)
+	frozen_peers sick_peers lost_peers legs_at_once push_faults retries replicas \
+	any_tp block_sizes context_parallel random_geometries)
 
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \

@@ -19,6 +19,8 @@ NAMES = [
     "serving",
     "confirmation",
     "transfer",
+    "large_models",
+    "planning",
     "hit_rate",
     "handshake",
     "steps",
@@ -28,6 +30,8 @@ NAMES = [
     "grouping",
 ]
 JSON_VERSION = 1
+# These build vLLM's model classes, which import Triton.
+_WITH_TRITON = {"large_models", "planning"}
 
 
 def _arguments() -> argparse.Namespace:
@@ -69,7 +73,13 @@ def _run_all(names: list[str], out: Path, is_trial: bool) -> bool:
         progress(f"{time.strftime('%X')} {label} ...")
         command = ["env", *env, "python", "-m", f"benchmarks.{module}", *map(str, args)]
         with (out / f"{label}.log").open("w") as log:
-            status = sandbox.run(command, tree, stdout=log, stderr=subprocess.STDOUT)
+            status = sandbox.run(
+                command,
+                tree,
+                triton=label in _WITH_TRITON,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
         statuses.append(status)
         if status:
             progress(f"{label} failed. See {log.name}")

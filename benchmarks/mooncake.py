@@ -1,4 +1,4 @@
-"""vLLM's MooncakeConnector in the rig, over TCP."""
+"""vLLM's Mooncake connectors in the rig, over TCP."""
 
 import os
 import sys
@@ -9,6 +9,8 @@ from benchmarks.rig import Rig
 from benchmarks.settings import PACKAGES_VARIABLE
 from testbed.engines import free_port
 from vllm.config import KVTransferConfig
+
+CONNECTORS = {"pull": "MooncakePullConnector", "push": "MooncakeConnector"}
 
 
 class Probe:
@@ -27,7 +29,9 @@ class Probe:
 
 
 class MooncakeRig(Rig):
-    def __init__(self, model: Any, layout: str, role: str, **options: Any) -> None:
+    def __init__(
+        self, model: Any, layout: str, role: str, mode: str, **options: Any
+    ) -> None:
         sys.path.append(os.environ[PACKAGES_VARIABLE])
         self._port = free_port()
         os.environ["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(self._port)
@@ -35,7 +39,7 @@ class MooncakeRig(Rig):
         os.environ["MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER"] = "65535"
         os.environ["MC_LOG_LEVEL"] = "ERROR"
         config = KVTransferConfig(
-            kv_connector="MooncakeConnector",
+            kv_connector=CONNECTORS[mode],
             kv_role=role,
             kv_connector_extra_config={"mooncake_protocol": "tcp"},
         )

@@ -15,6 +15,11 @@ _CONTEXT.set_forkserver_preload(["benchmarks.rig", "testbed.sim.warm"])
 _ANSWER_SECONDS = 600
 
 
+def preload(module: str) -> None:
+    """Have each process start from this module instead. Call it before the first."""
+    _CONTEXT.set_forkserver_preload([module])
+
+
 def _serve(pipe: Connection, make: Callable[..., Any]) -> None:
     target = None
     while True:

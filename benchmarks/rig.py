@@ -17,9 +17,9 @@ import torch
 
 from benchmarks import traffic
 from testbed.sim import model as toy
+from testbed.sim import worker as sim_worker
 from testbed.sim.engine import SimEngine, run_until
 from vllm.utils.gc_utils import freeze_gc_heap
-from vllm.v1.worker import utils as worker_utils
 
 BLOCK_SIZE = 16
 POOL_BLOCKS = 16384
@@ -67,8 +67,19 @@ def _stamp(worker: Any, block_ids: Any, hashes: Any, computed: int) -> bool:
     return right
 
 
+def _touch(worker: Any, block_ids: Any) -> None:
+    config = worker.kv_cache_config
+    for group, ids in zip(config.kv_cache_groups, block_ids):
+        for name in group.layer_names:
+            pages = worker.caches[name].view(torch.uint8).numpy()
+            pages.reshape(config.num_blocks, -1, *pages.shape[1:])[list({*ids})] = 0
+
+
 class Rig(SimEngine):
-    """For models with full attention only. It is meant to run in a `Remote`."""
+    """It is meant to run in a `Remote`.
+
+    A toy model must have full attention only. A family's pages are moved unchecked.
+    """
 
     def __init__(
         self, model: Any, layout: str, pause_seconds: float = 0.001, **options: Any
@@ -80,23 +91,31 @@ class Rig(SimEngine):
         self.pause_seconds = pause_seconds
         self._memory: list[mmap.mmap] = []
 
-        def allocate(size: int, device: Any) -> Any:
+        def allocate(size: int) -> Any:
             self._memory.append(memory := unbacked(size))
             return torch.frombuffer(memory, dtype=torch.int8)
 
+        self._is_toy = isinstance(model, toy.Model)
+
         def prepare(worker: Any) -> None:
             worker.forward = functools.partial(_stamp, worker)
+            if not self._is_toy:
+                worker.forward = worker.export_state = lambda *_: True
+                worker.prepare_blocks = lambda _: None
 
         length = traffic.MAX_TOKENS + BLOCK_SIZE
-        usual = {
-            "block_size": BLOCK_SIZE,
-            "blocks": POOL_BLOCKS,
-            "hf_overrides": {"max_position_embeddings": length},
-            "max_model_len": length,
-            "max_num_batched_tokens": 2048,
-            "prepare": prepare,
-        }
-        with patch.object(worker_utils, "_allocate_kv_cache_buffer", allocate):
+        usual: dict[str, Any] = {"prepare": prepare}
+        if self._is_toy:
+            usual |= {
+                "block_size": BLOCK_SIZE,
+                "blocks": POOL_BLOCKS,
+                "hf_overrides": {"max_position_embeddings": length},
+                "max_model_len": length,
+                "max_num_batched_tokens": 2048,
+            }
+        else:
+            model = model.build()
+        with patch.object(sim_worker, "_zeros", allocate):
             super().__init__(model, layout, **usual | options)
         # As a real engine does, or a collection may add most of a second to any sample.
         freeze_gc_heap()
@@ -110,11 +129,15 @@ class Rig(SimEngine):
         replay = traffic.Replay(self.scheduler.kv_cache_manager, BLOCK_SIZE, role)
         return replay.run(traffic.trace(requests))
 
-    def settle(self) -> int:
-        """Waits for all work. Returns the NIXL descriptors posted since last time."""
+    def settle(self) -> tuple[int, int]:
+        """Waits for all work. Returns the descriptors and bytes since last time."""
         run_until(lambda: not self.is_busy(), self, seconds=120)
         assert not self.used_blocks
-        return int(self.stats.pop("num_descriptors", 0))
+        pieces, size = (
+            int(self.stats.pop(name, 0))
+            for name in ("num_descriptors", "bytes_transferred")
+        )
+        return pieces, size
 
     def release(self) -> None:
         """Gives back the cache's memory. No earlier prompt may be used again."""
@@ -125,13 +148,19 @@ class Rig(SimEngine):
         """Runs the prefill leg, and returns the parameters for the decode leg."""
         reply = self.submit(prompt, {"do_remote_decode": True} | params, 1, name)
         run_until(lambda: reply.finish_reason, self, seconds=120)
+        for worker in () if self._is_toy else self.workers:
+            _touch(worker, self.scheduler.kv_cache_manager.get_block_ids(reply.id))
         return reply.params or {}
 
-    def load(self, prompt: list[int], params: Any = None, name: str = "") -> Times:
+    def load(
+        self, prompt: list[int], params: Any = None, name: str = "", seconds: int = 300
+    ) -> Times:
         """How long until a request can compute its last token, from right KV."""
         with self._stopwatch() as times:
             reply = self.submit(prompt, params, 1, name)
+            deadline = time.monotonic() + seconds
             while self.is_busy() and not reply.finish_reason:
+                assert time.monotonic() < deadline, "the request hangs"
                 self.step()
                 time.sleep(self.pause_seconds)
         assert reply.tokens == toy.answer(prompt, 1), reply.finish_reason
@@ -143,20 +172,20 @@ class Rig(SimEngine):
         """Yields the time of each step that runs the model, less the touching."""
         times: list[Times] = []
         execute, start = self.executor.execute_model, _clocks()
-        touched: set[int] = set()
+        touched: set[str] = set()
 
         def watched(step: Any, **options: Any) -> Any:
             nonlocal start
             now, manager = _clocks(), self.scheduler.kv_cache_manager
             if step.total_num_scheduled_tokens:
                 times.append(Times(*(now - start).tolist()))
-            elif not touched:
-                for request_id in self.scheduler.requests:
-                    touched.update(manager.get_block_ids(request_id)[0])
-                for worker in self.workers if touched else ():
-                    for _, pages in _pages(worker):
-                        pages[list(touched)] = 0
-                start += _clocks() - now
+            for request_id in self.scheduler.requests.keys() - touched:
+                block_ids = manager.get_block_ids(request_id)
+                if any(block_ids) and not step.total_num_scheduled_tokens:
+                    touched.add(request_id)
+                    for worker in self.workers:
+                        _touch(worker, block_ids)
+                    start += _clocks() - now
             return execute(step, **options)
 
         with patch.object(self.executor, "execute_model", watched):

@@ -104,6 +104,20 @@ _KINDS = {
         "linear_value_head_dim": 64,
     },
 }
+# For TP 2 and TP 3 alike.
+_KINDS["llama-6-heads"] = _KINDS["llama"] | {
+    "hidden_size": 384,
+    "intermediate_size": 384,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 6,
+    "vocab_size": 1152,
+}
+# Its state is large enough for vLLM to choose the block size by it.
+_KINDS["granite-wide"] = _KINDS["granite"] | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "mamba_d_state": 64,
+}
 _KINDS["mla-8"] = _KINDS["mla"] | {"num_hidden_layers": 8, "first_k_dense_replace": 8}
 # vLLM's CPU kernels for these take nothing wider.
 _BFLOAT16 = {"qwen3-next"}

@@ -4,7 +4,7 @@ import sys
 
 from testbed.families import table
 
-verdicts = table.measure(table.cells())
+verdicts = table.measure(table.trials())
 faults = [f"{gpu}: {text}" for (_, gpu), text in verdicts.items() if "FAULT" in text]
 if faults:
     sys.exit("\n".join(faults))

@@ -17,9 +17,11 @@ class Case(NamedTuple):
     """Two engines of one family. With the store, `prefill` writes and `decode` reads.
 
     Attributes:
+        prefill: A layout. In its partition, `*` stands for the remaining layers.
         mode: `pull`, `push` or `store`.
         settings: For both engines: a flag such as `--block-size=64`, a variable such
             as `VLLM_X=1`, or a connector's setting such as `check_input=false`.
+            After `prefill:` or `decode:`, a setting is for that engine alone.
     """
 
     family: str

@@ -11,8 +11,9 @@ from unittest.mock import MagicMock, patch
 import numpy as np
 
 from testbed.families import absent_gpu
+from testbed.families.case import Case
 from testbed.families.contents import Share
-from testbed.families.shapes import FAMILIES
+from testbed.families.shapes import FAMILIES, MTP, Family
 from testbed.sim.worker import Worker
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
@@ -21,8 +22,9 @@ from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu import attn_utils
-from vllm.v1.worker.utils import prepare_kernel_block_sizes
+from vllm.v1.worker.utils import prepare_kernel_block_sizes, select_common_block_size
 
 
 def _group(rank: int, size: int) -> MagicMock:
@@ -38,7 +40,7 @@ def _on_stage(config: Any, stage: int) -> Iterator[None]:
     """A context in which vLLM finds what a worker of this stage would."""
     sizes = config.parallel_config
     tp, pp = sizes.tensor_parallel_size, sizes.pipeline_parallel_size
-    groups = {"_TP": tp, "_EP": tp, "_WORLD": tp * pp, "_DP": 1, "_PCP": 1}
+    groups = {"_TP": tp, "_ETP": tp, "_EP": tp, "_WORLD": tp * pp, "_DP": 1, "_PCP": 1}
     groups["_DCP"] = sizes.decode_context_parallel_size
     groups = {name: _group(0, size) for name, size in groups.items()}
     with (
@@ -54,8 +56,19 @@ def _build(config: Any, stage: int) -> Any:
     rotary_embedding._ROPE_DICT.clear()
     with _on_stage(config, stage), set_default_torch_dtype(config.model_config.dtype):
         with absent_gpu.building():
-            model = initialize_model(config)
+            models = [initialize_model(config)]
+            if config.speculative_config and parallel_state.get_pp_group().is_last_rank:
+                models.append(_build_draft(config))
         current_platform.update_block_size_for_backend(config)
+    return models
+
+
+def _build_draft(config: Any) -> Any:
+    layers = config.compilation_config.static_forward_context
+    of_target, draft = set(layers), config.speculative_config.draft_model_config
+    model = initialize_model(config, model_config=draft)
+    for name in layers.keys() - of_target:
+        layers[name].is_draft_layer = True
     return model
 
 
@@ -97,7 +110,19 @@ class FamilyWorker(Worker):
         tp = self.vllm_config.parallel_config.tensor_parallel_size
         for name, spec in group.kv_cache_specs.items():
             whole, cache = self.model.whole[name], self.caches[name]
-            yield Share(name, spec, whole, group, cache, self.rank, tp)
+            place = self.rank, tp, self._tile(name, spec), self.context(group)
+            yield Share(name, spec, whole, group, cache, *place)
+
+    @functools.cache  # noqa: B019
+    def _tile(self, name: str, spec: Any) -> int:
+        """The rows of a kernel's page, which a packed cache's view does not show."""
+        if isinstance(spec, MambaSpec):
+            return 1
+        tokens = self.caches[name].shape[2] * spec.tokens_per_state
+        backends = [self.layers[name].get_attn_backend()]
+        with set_current_vllm_config(self.vllm_config):
+            size = select_common_block_size(tokens, backends, [spec], [[name]])
+        return int(spec.get_num_kernel_states(size))
 
     def forward(self, block_ids: Any, hashes: np.ndarray, computed: int) -> bool:
         for index, blocks in enumerate(block_ids):
@@ -122,8 +147,8 @@ class FamilyModel:
     worker_class = FamilyWorker
     has_state = True
 
-    def __init__(self, name: str) -> None:
-        self.folder = FAMILIES[name].folder
+    def __init__(self, family: Family, with_mtp: bool = False) -> None:
+        self.folder = family.folder
         self.engine_args = {
             "max_model_len": 16384,
             "skip_tokenizer_init": True,
@@ -132,7 +157,10 @@ class FamilyModel:
             # It needs CUDA's virtual memory. The tests of the GPU runner cover it.
             "enable_extensible_kv_cache": False,
         }
-        config = EngineArgs(str(self.folder), **self.engine_args).create_engine_config()
+        args = self.engine_args | {
+            "speculative_config": dict(MTP) if with_mtp else None
+        }
+        config = EngineArgs(str(self.folder), **args).create_engine_config()
         _modules = _build(config, stage=0)
         self.whole = {name: c.spec for name, c in _layer_configs(config, 0).items()}
 
@@ -140,4 +168,10 @@ class FamilyModel:
         """The family's own `config.json` says it all."""
 
 
-model_of = functools.cache(FamilyModel)
+@functools.cache
+def _model(name: str, with_mtp: bool) -> FamilyModel:
+    return FamilyModel(FAMILIES[name], with_mtp)
+
+
+def model_of(case: Case) -> FamilyModel:
+    return _model(case.family, any("speculative" in each for each in case.settings))

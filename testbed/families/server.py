@@ -51,7 +51,7 @@ def main(gpu: str) -> None:
     trial.prepare()
     for line in sys.stdin:
         case = Case(*json.loads(line))
-        model.model_of(case.family)
+        model.model_of(case)
         print(json.dumps(_in_a_fork(case)), file=answers, flush=True)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from testbed.cache import cached
 
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
+
 
 @dataclass(frozen=True)
 class Family:
@@ -18,13 +20,21 @@ class Family:
     fields: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def layers(self) -> int:
+        return int(self.fields.get("num_hidden_layers", 8))
+
+    @property
+    def has_mtp(self) -> bool:
+        return bool(self.fields.keys() & {*_MTP, "mtp_num_hidden_layers"})
+
+    @property
     def folder(self) -> Path:
         """Holds the family's `config.json`."""
         config = {
             "architectures": [self.architecture],
             "model_type": self.model_type,
             "dtype": "bfloat16",
-            "num_hidden_layers": 8,
+            "num_hidden_layers": self.layers,
             "max_position_embeddings": 32768,
         }
         text = json.dumps(config | self.fields)
@@ -107,6 +117,10 @@ _QWEN_38 = {
     "indexer_head_dim": 128,
     "indexer_kv_heads": 1,
     "indexer_n_heads": 4,
+    "ple_layer_ids": [2],
+    "ngram_vocab_size_base": 1000,
+    "eos_token_id": 1,
+    "mtp_num_hidden_layers": 1,
 }
 _NEMOTRON = {
     "num_hidden_layers": 12,
@@ -136,13 +150,13 @@ FAMILIES = {
     "Gemma 4 31B": _gemma(5376, 32, 16, 4),
     "Kimi K3": Family("KimiLinearForCausalLM", "kimi_linear", _KIMI_K3),
     "Qwen3.5": Family("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _QWEN_35),
-    "Nemotron 3": Family("NemotronHForCausalLM", "nemotron_h", _NEMOTRON),
-    "DeepSeek V4": Family("DeepseekV4ForCausalLM", "deepseek_v4", _DEEPSEEK_V4),
+    "Nemotron 3": Family("NemotronHForCausalLM", "nemotron_h", _NEMOTRON | _MTP),
+    "DeepSeek V4": Family("DeepseekV4ForCausalLM", "deepseek_v4", _DEEPSEEK_V4 | _MTP),
     "Kimi K3.1": Family(
         "KimiLinearForCausalLM",
         "kimi_linear",
         _KIMI_K3 | {"dsa_config": {"dsa_layers": [4, 8]}},
     ),
-    "GLM-5.3-Flash": Family("Glm5NextForCausalLM", "glm5_next_text", _GLM_FLASH | _MTP),
+    "GLM-5.3-Flash": Family("Glm5NextForCausalLM", "glm5_next_text", _GLM_FLASH),
     "Qwen3.8-Flash-Next": Family("Qwen4ExpForCausalLM", "qwen4_exp_text", _QWEN_38),
 }

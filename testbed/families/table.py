@@ -1,89 +1,108 @@
 """The support page's table of families: its cells, and how each is found."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from testbed.cache import CHECKOUT
 from testbed.families.case import GPUS, Case, Outcome, runner
-from testbed.families.shapes import FAMILIES
+from testbed.families.shapes import FAMILIES, MTP
 
 PAGE = CHECKOUT / "docs/support.md"
-_PAIRS = [("2x2", "2x3"), ("2x2", "4x1"), ("4x2", "2x2")]
-COLUMNS = [(*pair, mode) for mode in ("pull", "push") for pair in _PAIRS]
-COLUMNS += [(*pair, "store") for pair in _PAIRS[:2]]
+_PAIRS = [("2x2", "2x3"), ("2x2", "4x2:2,*"), ("4x2", "2x2"), ("8x1", "1x3")]
+_MTP = f"--speculative-config={json.dumps(MTP)}"
+_DCP = "--decode-context-parallel-size"
+# Each column's cases, without their family. All of them must end alike.
+COLUMNS: dict[str, list[tuple[str, str, str, tuple[str, ...]]]] = {
+    "Pull": [(*pair, "pull", ()) for pair in _PAIRS],
+    "Push": [(*pair, "push", ()) for pair in _PAIRS],
+    "FP8 KV": [("2x2", "4x1", "pull", ("--kv-cache-dtype=fp8",))],
+    "MTP": [("2x2", "4x2", "push", (_MTP,)), ("4x2", "2x2", "pull", (_MTP,))],
+    "MTP on prefill alone": [("4x2", "2x2", "pull", (f"prefill:{_MTP}",))],
+    "DCP, pull": [("2x2", "4x2", "pull", (f"decode:{_DCP}=4",))],
+    "DCP, push": [("4x2", "2x2", "push", (f"prefill:{_DCP}=2",))],
+    "Store, one TP": [("2x2", "2x3", "store", ())],
+    "Store, two TPs": [("2x2", "4x1", "store", ())],
+}
+_WITH_DCP = ("Kimi K2", "DeepSeek V3.2", "GLM-5", "Kimi K3", "Kimi K3.1")
 _TABLE = re.compile(r"^\| Family \|.*\n(\|.*\n)*", re.M)
 
-# A cell is a case on a GPU.
-Cell = tuple[Case, str]
-# The table's letter for each cure, by the words in which a refusal gives it.
-_CURES = {
-    "B": r"Pass (--block-size=\d+) to both engines",
-    "G": r"Pass (--disable-hybrid-kv-cache-manager) to both engines",
-    "S": r"Use pipeline_parallel_size=1 on both sides()",
-}
+# A trial is a case on a GPU.
+Trial = tuple[Case, str]
+_INTERLEAVE = r"Pass (--block-size=\d+) to both engines, and (--cp-kv\S+) to each"
 
 
 def _cured(case: Case, outcome: Outcome) -> tuple[str, Case] | None:
-    """The case after a user has done as a refusal says."""
-    for letter, words in _CURES.items():
-        if match := re.search(words, outcome.message):
-            if match[1]:
-                return letter, case._replace(settings=(*case.settings, match[1]))
-            prefill, decode = (re.sub("x.*", "x1", each) for each in case[1:3])
-            return letter, case._replace(prefill=prefill, decode=decode)
+    """A refusal's letter, and the case after a user has done as it says."""
+    if match := re.search(_INTERLEAVE, outcome.message):
+        settings = (*case.settings, match[1], f"prefill:{match[2]}")
+        return "I", case._replace(settings=settings)
+    if "Pass both engines the same --speculative-config" in outcome.message:
+        return "M", case._replace(settings=(_MTP,))
     return None
 
 
 def verdict(run: Callable[[Case], Outcome], case: Case) -> str:
-    """`yes`, `miss`, or the letters of the cures after which the case works."""
-    letters: list[str] = []
-    while (outcome := run(case)).kind in ("start-up", "request"):
-        cure = _cured(case, outcome)
-        if cure is None or cure[0] in letters:
-            break
-        letters.append(cure[0])
-        case = cure[1]
+    """`yes`, `miss`, nothing, or the letter of the cure after which the case works."""
+    outcome, letter = run(case), ""
+    if outcome.kind == "start-up" and "No valid attention backend" in outcome.message:
+        return "-"
+    if outcome.kind == "request" and (cure := _cured(case, outcome)):
+        letter, case = cure
+        outcome = run(case)
     if outcome.kind not in ("works", "missed"):
         return f"FAULT in {case}: {outcome}"
-    return "miss" if outcome.kind == "missed" else "".join(letters) or "yes"
+    return "miss" if outcome.kind == "missed" else letter or "yes"
 
 
-def cells() -> Iterator[Cell]:
+def cases(family: str, column: str) -> list[Case]:
+    if (column.startswith("MTP") and not FAMILIES[family].has_mtp) or (
+        column.startswith("DCP") and family not in _WITH_DCP
+    ):
+        return []
+    return [Case(family, *each) for each in COLUMNS[column]]
+
+
+def trials() -> Iterator[Trial]:
     for family in FAMILIES:
         for column in COLUMNS:
-            yield from ((Case(family, *column), gpu) for gpu in GPUS)
+            yield from ((case, gpu) for case in cases(family, column) for gpu in GPUS)
 
 
-def measure(wanted: Iterable[Cell]) -> dict[Cell, str]:
-    """Run the cells, with a process for each kind of GPU."""
+def measure(wanted: Iterable[Trial]) -> dict[Trial, str]:
+    """Run them, with a process for each kind of GPU."""
     wanted = list(wanted)
 
-    def on(gpu: str) -> dict[Cell, str]:
+    def on(gpu: str) -> dict[Trial, str]:
         with runner(gpu) as run:
-            return {cell: verdict(run, cell[0]) for cell in wanted if cell[1] == gpu}
+            return {each: verdict(run, each[0]) for each in wanted if each[1] == gpu}
 
     with ThreadPoolExecutor() as pool:
         return {c: v for part in pool.map(on, GPUS) for c, v in part.items()}
 
 
-def published() -> dict[Cell, str]:
+def published() -> dict[Trial, str]:
     table, verdicts = _TABLE.search(PAGE.read_text()), {}
     assert table, f"{PAGE} has no table of families"
     for row in table[0].splitlines()[2:]:
         family, *texts = (text.strip() for text in row.strip("|").split("|"))
         for column, text in zip(COLUMNS, texts, strict=True):
+            assert text == "-" or cases(family, column), f"{family} lacks {column}"
             for gpu, each in zip(GPUS, text.split(" / ") * 2):
-                verdicts[Case(family, *column), gpu] = each
+                verdicts |= {(case, gpu): each for case in cases(family, column)}
     return verdicts
 
 
-def publish(verdicts: dict[Cell, str]) -> None:
-    titles = [f"{mode.title()}, {prefill} to {to}" for prefill, to, mode in COLUMNS]
-    rows = [["Family", *titles]]
+def _cell(verdicts: dict[Trial, str], cell: list[Case]) -> str:
+    by_gpu = ({verdicts[case, gpu] for case in cell} or {"-"} for gpu in GPUS)
+    return " / ".join(dict.fromkeys(text for (text,) in by_gpu))
+
+
+def publish(verdicts: dict[Trial, str]) -> None:
+    rows = [["Family", *COLUMNS]]
     for family in FAMILIES:
-        by_gpu = ([verdicts[Case(family, *c), gpu] for gpu in GPUS] for c in COLUMNS)
-        rows.append([family, *(" / ".join(dict.fromkeys(each)) for each in by_gpu)])
+        rows.append([family, *(_cell(verdicts, cases(family, c)) for c in COLUMNS)])
     lines = [f"| {' | '.join(row)} |\n" for row in rows]
     lines.insert(1, "|---" * len(rows[0]) + "|\n")
     PAGE.write_text(_TABLE.sub("".join(lines), PAGE.read_text()))

@@ -12,7 +12,8 @@ from unittest.mock import Mock
 import stagewise_testbed
 from testbed import store
 from testbed.families.case import Case, Outcome
-from testbed.families.model import model_of
+from testbed.families.model import FamilyModel, model_of
+from testbed.families.shapes import FAMILIES
 from testbed.sim import model as toy
 from testbed.sim.engine import Reply, SimEngine, run_until
 from testbed.sim.pair import Pair, new_prompt
@@ -29,6 +30,7 @@ _NEW_TOKENS = 2
 # Above the windows of Gemma and gpt-oss.
 _LONG = 1100
 _MEMORY = 1 << 30
+_SIDES = ("prefill", "decode")
 
 
 class _Ended(Exception):
@@ -51,14 +53,17 @@ def prepare() -> None:
     stagewise_testbed.calm_nixl()
     host = Mock(wraps=current_platform, device_type="cpu", discover_numa_topology=list)
     base_worker.current_platform = base_scheduler.current_platform = host
-    with SimEngine(model_of("Llama 3 70B"), "1x1", role=None, memory=_MEMORY) as engine:
+    llama = FamilyModel(FAMILIES["Llama 3 70B"])
+    with SimEngine(llama, "1x1", role=None, memory=_MEMORY) as engine:
         _judge(engine.submit(new_prompt(9), max_tokens=_NEW_TOKENS), engine)
 
 
-def _options(case: Case) -> dict[str, Any]:
+def _options(case: Case, side: str) -> dict[str, Any]:
     """The settings as `SimEngine` takes them. vLLM's own parser reads the flags."""
-    flags = [each for each in case.settings if each.startswith("-")]
-    values = dict(each.split("=") for each in case.settings if each not in flags)
+    settings = [each.removeprefix(f"{side}:") for each in case.settings]
+    settings = [each for each in settings if not each.startswith(_SIDES)]
+    flags = [each for each in settings if each.startswith("-")]
+    values = dict(each.split("=") for each in settings if each not in flags)
     options = {
         "env": {name: text for name, text in values.items() if name.isupper()},
         "extra": {n: json.loads(text) for n, text in values.items() if n.islower()},
@@ -67,16 +72,35 @@ def _options(case: Case) -> dict[str, Any]:
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
         usual, given = vars(parser.parse_args([])), vars(parser.parse_args(flags))
         options |= {name: v for name, v in given.items() if v != usual[name]}
-    return options | {"memory": _MEMORY}
+    # The simulated executor guesses its drafts under async scheduling only.
+    return options | {
+        "memory": _MEMORY,
+        "async_scheduling": "speculative_config" in options,
+    }
 
 
-def _start(new: Callable[..., SimEngine], case: Case, layout: str, **more: Any) -> Any:
-    options = _options(case)
+def _layout(case: Case, side: str) -> str:
+    sizes, _, partition = getattr(case, side).partition(":")
+    if not partition:
+        return str(sizes)
+    given = sum(int(count) for count in partition.split(",") if count != "*")
+    rest = FAMILIES[case.family].layers - given
+    return f"{sizes}:{partition.replace('*', str(rest))}"
+
+
+def _start(new: Callable[..., SimEngine], case: Case, side: str, **more: Any) -> Any:
+    options = _options(case, side)
     options["env"] |= more.pop("env", {})
     try:
-        return new(model_of(case.family), layout, **options | more)
+        return new(model_of(case), _layout(case, side), **options | more)
     except (NotImplementedError, ValueError) as error:
         raise _Ended(Outcome("start-up", str(error))) from None
+
+
+def _new_tokens(engine: SimEngine) -> int:
+    """The checksums cannot take a recurrent state back to the last accepted draft."""
+    has_state = engine.scheduler.kv_cache_config.has_mamba_layers
+    return 1 if has_state and engine.config.speculative_config else _NEW_TOKENS
 
 
 def _judge(reply: Reply, *engines: SimEngine, errors: Any = ()) -> int:
@@ -84,7 +108,7 @@ def _judge(reply: Reply, *engines: SimEngine, errors: Any = ()) -> int:
     run_until(lambda: reply.finish_reason, *engines, seconds=120)
     if reply.finish_reason == "error":
         raise _Ended(Outcome("request", errors[0]))
-    if reply.tokens != toy.answer(reply.prompt, _NEW_TOKENS):
+    if reply.tokens != toy.answer(reply.prompt, _new_tokens(engines[-1])):
         layers = {n for e in engines for w in e.workers for n in w.wrong_layers}
         where = f"{len(reply.prompt)} tokens at {engines[-1].layout}: {sorted(layers)}"
         raise _Ended(Outcome("wrong", where))
@@ -97,15 +121,15 @@ def _largest_block(*engines: SimEngine) -> int:
 
 
 def _paired(case: Case) -> Outcome:
-    producer = _start(SimEngine, case, case.prefill, mode=case.mode, role="kv_producer")
-    consumer = _start(SimEngine, case, case.decode, mode=case.mode, role="kv_consumer")
+    producer = _start(SimEngine, case, "prefill", mode=case.mode, role="kv_producer")
+    consumer = _start(SimEngine, case, "decode", mode=case.mode, role="kv_consumer")
     pair, errors = Pair(producer, consumer), _Errors().seen
     block = _largest_block(producer, consumer)
     prompts = [new_prompt(n) for n in (1, 20, block, max(2 * block + 37, _LONG))]
     # Both engines have the start of this one in their prefix caches.
     prompts.append(new_prompt(len(prompts[-1]) + block + 5, start=prompts[-1]))
     for prompt in prompts:
-        reply = pair.decode(pair.prefill(prompt), _NEW_TOKENS)
+        reply = pair.decode(pair.prefill(prompt), _new_tokens(consumer))
         loaded = _judge(reply, producer, consumer, errors=errors)
         assert loaded == len(prompt) - 1, f"{loaded} of {len(prompt)} tokens came"
     pair.assert_drained()
@@ -118,8 +142,8 @@ def _stored(case: Case, folder: str) -> Outcome:
     env = store.on_disk(folder, BLOCK_SIZE=256)
     options = {"env": env, "extra": {"staging_bytes": 400 << 20}}
     prompt, loaded = None, []
-    for layout in (case.prefill, case.decode):
-        with _start(StoreEngine, case, layout, **options) as engine:
+    for side in _SIDES:
+        with _start(StoreEngine, case, side, **options) as engine:
             prompt = prompt or new_prompt(max(2 * _largest_block(engine) + 37, _LONG))
             loaded.append(_judge(engine.submit(prompt, max_tokens=_NEW_TOKENS), engine))
             engine.settle()

@@ -124,6 +124,7 @@ class SimEngine:
         extra=None,
         async_scheduling=False,
         drafts=0,
+        dcp=1,
         prepare=None,
         port=None,
         engine_id=None,
@@ -146,6 +147,7 @@ class SimEngine:
             extra: More of the connector's settings.
             async_scheduling: The default on a GPU; the CPU platform turns it off.
             drafts: How many tokens a step guesses. It needs `async_scheduling`.
+            dcp: The decode context parallel size, which the CPU platform refuses.
             prepare: Called with each worker, where a real one loads the model.
             port: The side channel's.
             engine_id: The connector's, if it is not to be random.
@@ -193,6 +195,8 @@ class SimEngine:
         ):
             self.config = config = EngineArgs(**args).create_engine_config()
             config.scheduler_config.async_scheduling = async_scheduling
+            if dcp > 1:
+                config.parallel_config.decode_context_parallel_size = dcp
             if drafts:
                 config.speculative_config = _drafting(config, drafts)
             model.adjust(config)

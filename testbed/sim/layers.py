@@ -5,12 +5,14 @@
 
 import functools
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba import mamba_utils
+from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.core import single_type_kv_cache_manager as managers
@@ -31,13 +33,31 @@ def _mix(*numbers):
     return value.astype(np.int32)
 
 
+class Context(NamedTuple):
+    """A rank's share of the tokens under decode context parallelism."""
+
+    size: int = 1
+    rank: int = 0
+    interleave: int = 1
+
+    def places(self, positions):
+        """Those that this rank holds, and the place of each among them."""
+        turns, within = np.divmod(positions, self.interleave)
+        rounds, owner = np.divmod(turns, self.size)
+        is_held = owner == self.rank % self.size
+        return positions[is_held], (rounds * self.interleave + within)[is_held]
+
+
 @functools.cache
-def _backend(kernel_block):
+def _backend(name, kernel_block):
     class Backend(CPUAttentionBackend):
         @staticmethod
+        def get_name():
+            return name
+
+        @staticmethod
         def get_supported_kernel_block_sizes(kv_cache_spec=None):
-            usual = CPUAttentionBackend.get_supported_kernel_block_sizes(kv_cache_spec)
-            return [kernel_block] if kernel_block else usual
+            return [kernel_block or MultipleOf(8)]
 
         @classmethod
         def supported_kv_cache_layouts(cls):
@@ -48,13 +68,14 @@ def _backend(kernel_block):
 
 
 class AttentionLayer(AttentionLayerBase):
-    def __init__(self, index, heads, window, chunk, mla, kernel_block, head_size):
+    def __init__(self, index, heads, window, chunk, model):
         self.index, self.heads, self.window = index, np.array(heads), window
-        self.chunk, self.mla, self.kernel_block = chunk, mla, kernel_block
-        self.head_size = head_size
+        self.chunk, self.mla, self.head_size = chunk, model.uses_mla, model.head_size
+        self.backend, self.kernel_block = model.backend, model.kernel_block
+        self.by_column = model.by_column
 
     def get_attn_backend(self):
-        return _backend(self.kernel_block)
+        return _backend(self.backend, self.kernel_block)
 
     def get_kv_cache_config(self, vllm_config):
         spec = (MLAAttentionSpec if self.mla else AttentionSpec)(
@@ -75,13 +96,24 @@ class AttentionLayer(AttentionLayerBase):
             config = managers.FullAttentionManager.layer_config(spec)
         return replace(config, is_draft=self.is_draft_layer)
 
-    def forward(self, cache, block_ids, block_size, hashes, computed):
+    def _halves(self, pages):
+        """Views of the keys and the values, each as block, head, token, channel."""
+        count, heads, rows, width = pages.shape
+        if not self.by_column:
+            return np.split(pages, 2, axis=3)
+        keys, values = np.moveaxis(pages.reshape(count, heads, 2, -1), 2, 0)
+        return (
+            keys.reshape(count, heads, width // 2, rows).swapaxes(2, 3),
+            values.reshape(count, heads, rows, width // 2),
+        )
+
+    def forward(self, cache, block_ids, block_size, hashes, computed, context):
         pages = cache.view(torch.int32).numpy()  # kernel block, head, token, channel
         first = max(0, computed - self.window + 1) if self.window else 0
         if self.chunk:
             first = computed - computed % self.chunk
-        positions = np.arange(first, len(hashes))
-        block, offset = np.divmod(positions, block_size)
+        positions, places = context.places(np.arange(first, len(hashes)))
+        block, offset = np.divmod(places, block_size)
         rows = np.array(block_ids)[block] * block_size + offset
         blocks, slots = np.divmod(rows, pages.shape[2])
         kv = _mix(
@@ -90,29 +122,31 @@ class AttentionLayer(AttentionLayerBase):
             self.heads[:, None],
             np.arange(pages.shape[3]),
         )
-        old = computed - first
-        right = np.array_equal(pages[blocks[:old], :, slots[:old]], kv[:old])
-        pages[blocks[old:], :, slots[old:]] = kv[old:]
+        old, right = np.count_nonzero(positions < computed), True
+        for stored, half in zip(self._halves(pages), np.split(kv, 2, axis=2)):
+            right &= np.array_equal(stored[blocks[:old], :, slots[:old]], half[:old])
+            stored[blocks[old:], :, slots[old:]] = half[old:]
         return right
 
 
 class StateLayer(AttentionLayerBase):
     """Mamba2 or GDN: three convolution states and a recurrent one, each sharded."""
 
-    _CONV_ROWS, _HEADS = 3, 8
+    _CONV_ROWS = 3
 
-    def __init__(self, index, gdn, tp_rank, tp_size, attention, dim_first):
-        self.index, self.attention, self.dim_first = index, attention, dim_first
+    def __init__(self, index, gdn, tp_rank, tp_size, attention, model):
+        self.index, self.attention, heads = index, attention, model.state_heads
+        self.dim_first = dim_first = model.dim_first
         kinds = MambaAttentionBackendEnum
         self.kind = kinds.GDN_ATTN if gdn else kinds.MAMBA2
-        channels = (8, 8, 16) if gdn else (16, 8, 8)
+        channels = (heads, heads, 2 * heads) if gdn else (2 * heads, heads, heads)
         self.parts = {name: n // tp_size for name, n in zip("abc", channels)}
-        sizes = [*(n * self._CONV_ROWS for n in channels), self._HEADS * 2 * 2]
+        sizes = [*(n * self._CONV_ROWS for n in channels), heads * 2 * 2]
         whole = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         *convs, recurrent = (np.split(part, tp_size)[tp_rank] for part in whole)
         conv = np.concatenate(convs).reshape(-1, self._CONV_ROWS)
         conv = conv if dim_first else conv.T
-        self.shapes = (conv.shape, (self._HEADS // tp_size, 2, 2))
+        self.shapes = (conv.shape, (heads // tp_size, 2, 2))
         # For each of this rank's numbers, its place in the unsharded state.
         self.places = np.concatenate([conv.ravel(), recurrent])
 
@@ -136,7 +170,7 @@ class StateLayer(AttentionLayerBase):
         )
         return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
 
-    def forward(self, cache, block_ids, block_size, hashes, computed):
+    def forward(self, cache, block_ids, block_size, hashes, computed, context):
         def state(length):
             page = cache[block_ids[(length - 1) // block_size]].flatten()
             stored = page.view(torch.int32).numpy()[: len(self.places)]

@@ -50,6 +50,12 @@ class Model:
         draft: The pattern of a draft model, which the last stage holds.
         kernel_block: The only block size that the attention kernel takes, if any.
         dim_first: Whether a convolution state has the layout DS. A GPU's default is SD.
+        backend: The name under which the attention layers' backend goes.
+        by_column: Whether a page holds its keys by column and then its values, as
+            those of CPU_ATTN do.
+        window_heads: The KV heads of the windows, if they are not `kv_heads`. vLLM
+            then gives the two kinds of layer unequal block sizes.
+        state_heads: The heads of a recurrent state.
     """
 
     pattern: str
@@ -59,6 +65,10 @@ class Model:
     window: int = WINDOW
     head_size: int = 4
     dim_first: bool = False
+    backend: str = "TRITON_ATTN"
+    by_column: bool = False
+    window_heads: int | None = None
+    state_heads: int = 8
 
     worker_class = Worker
 
@@ -88,21 +98,21 @@ class Model:
         """One worker's layers by name."""
         letters = self.pattern + self.draft
         drafts = range(len(self.pattern), len(letters)) if is_last else ()
-        total = 1 if self.uses_mla else self.kv_heads
-        first = tp_rank * total // tp_size
-        heads = range(first, first + max(1, total // tp_size))
 
         def attention(index):
             window = self.window if letters[index] in "SW" else None
             chunk = self.window if letters[index] == "C" else None
-            page = self.uses_mla, self.kernel_block, self.head_size
-            return AttentionLayer(index, heads, window, chunk, *page)
+            total = (window and self.window_heads) or self.kv_heads
+            total = 1 if self.uses_mla else total
+            first = tp_rank * total // tp_size
+            heads = range(first, first + max(1, total // tp_size))
+            return AttentionLayer(index, heads, window, chunk, self)
 
         layers = {}
         for i in [*span, *drafts]:
             if letters[i] in "MG":
                 gdn, page = letters[i] == "G", attention(i)
-                layer = StateLayer(i, gdn, tp_rank, tp_size, page, self.dim_first)
+                layer = StateLayer(i, gdn, tp_rank, tp_size, page, self)
             else:
                 layer = attention(i)
             layer.is_draft_layer = i in drafts

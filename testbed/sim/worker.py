@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from testbed.cache import ON_0_35
+from testbed.sim.layers import Context
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.utils import get_pp_indices
@@ -127,11 +128,23 @@ class Worker:
             for source, destination in step.kv_cache_block_copies or ():
                 blocks[destination] = blocks[source]
 
+    def context(self, group):
+        sizes = self.vllm_config.parallel_config
+        size = sizes.decode_context_parallel_size
+        if size == 1 or not group.dcp_sharded:
+            return Context()
+        return Context(size, self.rank, sizes.cp_kv_cache_interleave_size)
+
     def forward(self, block_ids, hashes, computed):
         """Run this rank's layers. Returns whether all the KV they read was right."""
         results = [
             self.layers[name].forward(
-                self.caches[name], ids, group.block_size, hashes, computed
+                self.caches[name],
+                ids,
+                group.block_size,
+                hashes,
+                computed,
+                self.context(group),
             )
             for group, ids in zip(self.kv_cache_config.kv_cache_groups, block_ids)
             for name in group.layer_names

@@ -21,6 +21,8 @@ def bench(*args):
     "name, measure",
     [
         ("transfer", "Transfer beside raw NIXL"),
+        pytest.param("large_models", "Transfer beside raw NIXL", marks=slow),
+        pytest.param("planning", "Planning a long prompt", marks=slow),
         pytest.param("serving", "Throughput", marks=slow),
         pytest.param("confirmation", "Time to first token, read confirmed", marks=slow),
         pytest.param("hit_rate", "Prefix hits with runs of blocks", marks=slow),

@@ -25,6 +25,12 @@ def check(stagewise, tmp_path):
     return check
 
 
+def test_tp_sizes_that_do_not_divide_each_other(check):
+    config = LLAMA | {"num_attention_heads": 24, "num_key_value_heads": 24}
+    status, report = check(config | {"head_dim": 128}, "4x2", "6x1")
+    assert (status, report["bytes_per_token"]) == (0, 80 * 3 * LAYER)
+
+
 def test_the_drawing(check):
     status, output = check(LLAMA, "2x2", "1x3", text=True)
     rows = [" ".join(line.split()) for line in output.splitlines()]

@@ -41,7 +41,7 @@ def random_layout(rng, layers):
     tp = rng.choice([n for n in (1, 1, 2, 4, 8) if n * pp <= MOST_WORKERS])
     cuts = [0, *sorted(rng.sample(range(1, layers), pp - 1)), layers]
     partition = ",".join(str(b - a) for a, b in itertools.pairwise(cuts))
-    return tp, f"{tp}x{pp}:{partition}"
+    return f"{tp}x{pp}:{partition}"
 
 
 def random_case(seed):
@@ -56,7 +56,7 @@ def random_case(seed):
         kernel_block=rng.choice([None, None, 16]),
         dim_first=seed % 3 == 0,
     )
-    (p_tp, prefill), (d_tp, decode) = (random_layout(rng, len(layers)) for _ in "pd")
+    prefill, decode = (random_layout(rng, len(layers)) for _ in "pd")
     mode, hit = rng.choice(["pull", "push"]), rng.choice(["none", "partial", "full"])
     caching = hit != "none" or rng.random() < 0.5
     p, d = (
@@ -69,13 +69,10 @@ def random_case(seed):
         }
         for layout in (prefill, decode)
     )
-    # One more feature, where stock allows it without PP.
     has_state = bool(set(letters) & set("MG"))
     feature = rng.choice(["larger blocks", "host buffer", None, None])
     if feature == "larger blocks":
-        splits_heads = p_tp > d_tp and not model.uses_mla
-        if mode == "pull" and not splits_heads and not (has_state and caching):
-            d["block_size"] = 2 * BLOCK_SIZE
+        d["block_size"] = 2 * BLOCK_SIZE
     elif feature == "host buffer" and not has_state:
         rng.choice([p, d])["host_buffer"] = True
     return Case(kind, mode, hit, model, [prefill, decode], [p, d])

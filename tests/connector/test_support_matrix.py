@@ -19,24 +19,30 @@ PATTERNS = {
 BIDIRECTIONAL = {"bidirectional_kv_xfer": True, "decoder_kv_blocks_ttl": 0}
 
 
-def shard_the_context(worker):
-    """Late, because the CPU platform has a refusal of its own."""
-    worker.vllm_config.parallel_config.decode_context_parallel_size = 2
-
-
+DRAFTING = {"model": Model("F" * 8, 12, "F"), "drafts": 1, "async_scheduling": True}
 # Changes to the model, to both engines, and to the decoder.
 FEATURES = {
     "": ({}, {}, {}),
-    "one block size": ({}, {"block_size": BLOCK_SIZE}, {}),
     "one KV head": ({"kv_heads": 1}, {}, {}),
     "a draft model": ({"draft": "F"}, {}, {}),
     "the host buffer": ({}, {"host_buffer": True}, {}),
     "`bidirectional_kv_xfer`": ({}, {"extra": BIDIRECTIONAL}, {}),
     "larger decode blocks": ({}, {}, {"block_size": 2 * BLOCK_SIZE}),
-    "smaller decode blocks": ({}, {"block_size": 64}, {"block_size": 32}),
+    "blocks of 48 and 32 tokens": ({}, {"block_size": 48}, {"block_size": 32}),
+    "blocks of 48 and 32 tokens, and an unknown backend": (
+        {"backend": "NEW_ATTN"},
+        {"block_size": 48},
+        {"block_size": 32},
+    ),
+    "blocks of 48 and 32 tokens, and the host buffer": (
+        {},
+        {"block_size": 48, "host_buffer": True},
+        {"block_size": 32},
+    ),
+    "a draft on the decoder alone": ({}, {}, DRAFTING),
     "[stage-aware groups](grouping.md)": ({}, {"regroup": True, "memory": 4 << 20}, {}),
     "a packed layout": ({}, {"env": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}, {}),
-    "decode context parallelism": ({}, {}, {"prepare": shard_the_context}),
+    "decode context parallelism": ({}, {}, {"dcp": 2}),
 }
 
 

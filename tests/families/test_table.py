@@ -8,31 +8,38 @@ from testbed.families.shapes import FAMILIES
 
 
 def sample():
-    """Each family on each GPU, with each column coming up at least three times."""
+    """Each family on one GPU or the other, in columns that move from row to row."""
     for row, family in enumerate(FAMILIES):
-        for index, gpu in enumerate(GPUS):
-            column = table.COLUMNS[(3 * row + 4 * index) % len(table.COLUMNS)]
-            yield Case(family, *column), gpu
+        cases = [c for column in table.COLUMNS for c in table.cases(family, column)]
+        yield cases[(5 * row + 2) % len(cases)], GPUS[row % 2]
 
 
 def test_the_table_has_every_family():
-    assert table.published().keys() == set(table.cells())
+    assert table.published().keys() == set(table.trials())
 
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
-    "cells", [sample, pytest.param(table.cells, marks=pytest.mark.slow)]
+    "trials", [sample, pytest.param(table.trials, marks=pytest.mark.slow)]
 )
-def test_the_table_is_true(cells):
+def test_the_table_is_true(trials):
     published = table.published()
-    assert table.measure(cells()) == {cell: published[cell] for cell in cells()}
+    assert table.measure(trials()) == {each: published[each] for each in trials()}
 
 
 @pytest.mark.slow
-def test_sparse_mla_that_chooses_another_backend_on_blackwell():
-    case = Case("DeepSeek V3.2", "2x1", "8x1", "pull")
-    with runner("Blackwell") as run:
-        kind, message = run(case)
-        assert kind == "request" and '"enforce_handshake_compat": false' in message
-        cured = case._replace(settings=("enforce_handshake_compat=false",))
-        assert run(cured).kind == "works"
+@pytest.mark.parametrize(
+    ("gpu", "case"),
+    [
+        # Sparse MLA chooses another backend at TP 8.
+        ("Blackwell", Case("DeepSeek V3.2", "2x1", "8x1", "pull")),
+        # The largest blocks are equal, but belong to different layers.
+        ("Hopper", Case("Gemma 4 26B", "2x1", "8x1", "push")),
+        ("Hopper", Case("Gemma 4 31B", "8x1", "16x1", "pull")),
+        ("Hopper", Case("Kimi K3", "4x2", "6x1", "pull")),
+        ("Blackwell", Case("Kimi K3", "8x1", "3x2", "push")),
+    ],
+)
+def test_beyond_the_table(gpu, case):
+    with runner(gpu) as run:
+        assert run(case) == ("works", "")

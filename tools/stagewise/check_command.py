@@ -107,8 +107,9 @@ def _check_pair(args: argparse.Namespace) -> _Result:
     model, item_bytes = read_model(args.model), _ITEM_BYTES[args.kv_cache_dtype]
     document: dict[str, Any] = {"vllm": version, "supported": False, "reason": None}
     try:
+        prefill, decode = sides.values()
         reads = plan_pair(
-            home, release.is_old, model, sides["prefill"], sides["decode"], item_bytes
+            home, release.is_old, model, prefill, decode, item_bytes, version
         )
     except ValueError as error:
         text = f"Not supported on patched vLLM {version}. {error}"

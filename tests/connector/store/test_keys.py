@@ -203,7 +203,7 @@ def test_format_1(start, folder, tmp_path):
     """Every release writes, and so reads, these very names and bytes."""
     found = {}
     for pattern in ("FS", "LL", "MF"):
-        shape = Model(pattern, kv_heads=2, dim_first=True)
+        shape = Model(pattern, kv_heads=2, dim_first=True, backend="CPU_ATTN")
         model = Checkpoint(weights(tmp_path / pattern), shape)
         start("2x1", model).serve(list(range(1, CHUNK + 2)))
     for file in store.files(folder):

@@ -161,6 +161,14 @@ def test_beside_nixl_another_prompts_kv_is_not_stored(start, nixl):
     assert start("2x1").serve(prefilled.prompt) == WHOLE
 
 
+def test_beside_nixl_a_window_that_a_load_would_fill_in_part(start, vllm_log):
+    """The store would take its first block for a whole one."""
+    sides = (start("1x1", Model("SF"), nixl=0, block_size=size) for size in (16, 32))
+    pair = Pair(*sides)
+    pair.assert_failed(pair.decode(pair.prefill(new_prompt(LENGTH))))
+    assert "Use NIXL without MultiConnector here" in vllm_log.text
+
+
 def test_beside_nixl_each_keeps_its_failure_policy(start, folder):
     pair = Pair(start("1x2", nixl=0), start("1x2:1,5", nixl=0))
     prompt = new_prompt(LENGTH)

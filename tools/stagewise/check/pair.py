@@ -68,8 +68,9 @@ def plan_pair(
     prefill: Layout,
     decode: Layout,
     item_bytes: int,
+    version: str | None = None,
 ) -> list[Read]:
-    """Every read, in the order of the decode stages.
+    """Every read, in the order of the decode stages. `version` is the series'.
 
     Raises:
         ValueError: If the engines would refuse this pair. The message says why.
@@ -97,7 +98,8 @@ def plan_pair(
             )
         rule = engine("kv_connector/v1/nixl_peer_check", "check_decode_tp")
         rule(decode.tp, prefill.tp, model.kv_heads)
-    else:
+    elif version == "0.35.0":
+        # Later series pair any two sizes, unless the peer is stock.
         engine("layouts/layout_rules", "check_tp_sizes")(decode.tp, prefill.tp)
 
     sources, targets = (

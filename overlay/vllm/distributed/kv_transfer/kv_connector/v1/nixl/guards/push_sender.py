@@ -270,6 +270,11 @@ class PushSender:
                 push.claim.is_waiting(stage, rank, now) for rank in targets[stage]
             )
 
+    def num_tokens(self, request_id: str) -> int | None:
+        """How many tokens a finished prefill has computed."""
+        push = self._pushes.get(request_id)
+        return push.num_tokens if push else None
+
     def check_tokens(self, request_id: str, wanted: int | None, unit: int) -> None:
         """Block lists are paired from their ends, so both must end in the same `unit`.
 
@@ -277,8 +282,7 @@ class PushSender:
             ValueError: If the consumer expects another prompt's length.
 
         """
-        push = self._pushes.get(request_id)
-        if wanted is None or push is None or (computed := push.num_tokens) is None:
+        if wanted is None or (computed := self.num_tokens(request_id)) is None:
             return
         if wanted > computed or math.ceil(wanted / unit) != math.ceil(computed / unit):
             raise ValueError(
