@@ -38,7 +38,7 @@ class _Planner:
         for worker in workers:
             ours.append(self._timed(worker, "_read_blocks_for_req"))
             nixls.append(self._timed(worker.nixl_wrapper, "make_prepped_xfer"))
-            stubs = {"transfer": Mock(), "check_xfer_state": lambda _: "DONE"}
+            stubs: Any = {"transfer": Mock(), "check_xfer_state": lambda _: "DONE"}
             stubs["get_xfer_telemetry"] = worker.xfer_stats.record_transfer = Mock()
             patch.multiple(worker.nixl_wrapper, **stubs).start()
             # That would ask the producer, by a read.

@@ -105,7 +105,7 @@ class _Race:
             side.freeze()
         self.contenders[name] = contender
 
-    def add_raw(self, with_pieces: bool) -> None:
+    def add_raw(self) -> None:
         """Both sides get as many agents as the decoder has workers."""
         self.contenders["pull"](0)
         tp, pp, _ = Layout.parse(self._course.layouts[1])
@@ -125,8 +125,7 @@ class _Race:
             return seconds
 
         counts = {"": self._course.layers // pp}
-        if with_pieces:
-            counts[", same pieces"] = self.descriptors["pull"][0] // (tp * pp)
+        counts[", same pieces"] = self.descriptors["pull"][0] // (tp * pp)
         for operation in OPERATIONS.values():
             for suffix, count in counts.items():
                 contender = functools.partial(move, operation, count)
@@ -175,7 +174,7 @@ def _compare(course: Course, rounds: int, with_mooncake: bool) -> Iterator[Resul
             except RuntimeError as error:
                 cause = str(error).strip().splitlines()[-1]
                 yield Skipped(f"Transfer beside Mooncake, {title}, {mode}", cause)
-        race.add_raw(with_pieces=not (is_equal and course.aging))
+        race.add_raw()
         times = interleave(race.contenders, rounds, warm_up=0)
 
     counts = {n: statistics.median(c) for n, c in race.descriptors.items()}
@@ -189,9 +188,11 @@ def _compare(course: Course, rounds: int, with_mooncake: bool) -> Iterator[Resul
         yield Comparison(
             "Transfer beside raw NIXL", *ours, raw, times[raw], None, limit, facts
         )
-        if cut := times.get(f"{raw}, same pieces"):
-            measure = "Transfer beside raw NIXL in as many pieces"
-            yield Comparison(measure, *ours, raw, cut, at_most=1.25)
+        measure, cut = (
+            "Transfer beside raw NIXL in as many pieces",
+            f"{raw}, same pieces",
+        )
+        yield Comparison(measure, *ours, raw, times[cut], at_most=1.25)
         if peer := times.get(mooncake.CONNECTORS[mode]):
             yield Comparison(
                 "Transfer beside Mooncake", *ours, "Mooncake", peer, at_most=1
