@@ -76,7 +76,16 @@ def status(tree: Tree, series: Series) -> Outcome:
     }:
         digest = None
     notes = _notes(record, unpatched)
-    if digest not in (None, series.digest):
+    names = {patch.name for patch in series.patches}
+    held = record.patches if record and digest not in (None, series.digest) else ()
+    if held and names.issuperset(held) and series.only(held).digest == digest:
+        notes.append(
+            f"This tree holds only {len(held)} of these {len(names)} patches, as after "
+            "--only. Pass that to --status too."
+        )
+    elif held and names.issubset(held) and len(held) > len(names):
+        notes.append("This tree holds other patches too. Applying takes those out.")
+    elif digest not in (None, series.digest):
         notes.append(
             f"Another stagewise release patched this tree. Applying replaces its "
             f"patch set with {series.digest}."

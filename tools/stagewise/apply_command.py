@@ -16,6 +16,7 @@ examples:
   stagewise apply                        patch this Python's vLLM
   stagewise apply --status --json        compare "digest" between nodes
   stagewise apply ~/vllm --vllm 0.36.0   patch a checkout between releases
+  stagewise apply --only pp-kv-grouping  one fix, with what it requires
 
 exit status: 0 done; 1 refused, or --status found a conflict; 2 wrong usage;
 3 --status found that the tree does not hold this patch set"""
@@ -49,15 +50,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="VERSION",
         help="use the patches for this release, whatever the tree's own version",
     )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        action="extend",
+        metavar="PATCH",
+        help="use just these patches, and those that they require; give PATH first",
+    )
 
 
 def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
     """Run the command. Returns its exit status, JSON document and text."""
     tree = Tree.locate(args.path)
+    if args.action == "revert" and args.only:
+        raise argparse.ArgumentError(
+            None, "--revert takes out all patches. To keep some, apply with --only"
+        )
     if args.action == "revert":
         outcome = applier.revert(tree)
     else:
         series = applier.choose_series(default_home(), tree, args.vllm)
+        if args.only:
+            series = series.only(args.only)
         if args.action == "status":
             outcome = applier.status(tree, series)
         else:

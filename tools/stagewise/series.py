@@ -94,6 +94,21 @@ class Series:
         kept = tuple(patch for patch in self.patches if patch.name not in dropped)
         return Series(self.version, kept)
 
+    def only(self, names: Iterable[str]) -> "Series":
+        """The named patches and all that they require."""
+        known = [patch.name for patch in self.patches]
+        wanted = {name.removesuffix(".patch") for name in names}
+        if unknown := sorted(wanted.difference(known)):
+            raise StagewiseError(
+                "unknown-patch",
+                f"the series for vLLM {self.version} has no {', '.join(unknown)}. "
+                f"Choose from: {', '.join(known)}.",
+            )
+        for patch in reversed(self.patches):
+            if patch.name in wanted:
+                wanted.update(patch.message.items("Requires"))
+        return Series(self.version, tuple(p for p in self.patches if p.name in wanted))
+
 
 def supported_versions(home: Path) -> list[str]:
     """The vLLM releases that have a series, oldest first."""

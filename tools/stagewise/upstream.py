@@ -29,23 +29,12 @@ _OUTPUT = re.compile(r"\d{4}-[a-z0-9-]+\.(patch|md)")
 
 def select(series: Series, names: Sequence[str]) -> list[Patch]:
     """The named patches and all that they require. By default, all for upstream."""
-    known = {patch.name: patch for patch in series.patches}
-    wanted = {name.removesuffix(".patch") for name in names}
-    if unknown := sorted(wanted - known.keys()):
-        raise StagewiseError(
-            "unknown-patch",
-            f"the series for vLLM {series.version} has no {', '.join(unknown)}. "
-            f"Choose from: {', '.join(known)}.",
-        )
-    wanted = wanted or {
-        name
-        for name, patch in known.items()
+    names = names or [
+        patch.name
+        for patch in series.patches
         if "not for upstream" not in patch.message.fields["Remove-When"]
-    }
-    for patch in reversed(series.patches):
-        if patch.name in wanted:
-            wanted.update(patch.message.items("Requires"))
-    return [patch for patch in series.patches if patch.name in wanted]
+    ]
+    return list(series.only(names).patches)
 
 
 def write(series: Series, patches: Sequence[Patch], folder: Path) -> list[Path]:
