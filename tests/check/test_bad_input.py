@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from stagewise import cli
 from testbed.cache import CHECKOUT
 from tests.check.test_manifests import CASES, MANIFESTS, container, deployment
+from tests.check.test_places import FILES
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(
     f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60)
@@ -27,7 +28,15 @@ REFUSED = {
     "deep": (b"[" * 200 + b"]" * 200, "nested more than 100"),
     "very-deep": (b"[" * 1_000_000, "nest"),
     "deep-by-alias": (CHAIN.encode(), "nested more than 100"),
-    "syntax": (b"kind: Pod\nspec:\n\tx: 1", "m.yaml:3: this is not YAML"),
+    "syntax": (
+        b"kind: Pod\nspec:\n\tx: 1",
+        "m.yaml:3: this is not YAML: this line has a tab",
+    ),
+    "no-break-space": (
+        "kind: Pod\nspec:\n\xa0 x: 1".encode(),
+        "m.yaml:3: this line has a no-break",
+    ),
+    "open-quote": (b"services: {a: {command: x 'y}}", "m.yaml:1: a quote"),
     "helm": (b"kind: Pod\n{{ if .Values.x }}\na: 1", "Render the template"),
     "latin-1": ("kind: Pod\n# é".encode("latin-1"), "m.yaml:2: this is not UTF-8"),
     "control": (b"kind: Pod\nx: \x01", "this is not YAML"),
@@ -103,6 +112,7 @@ DOCUMENTS = [document for document, _ in CASES.values()]
 DOCUMENTS += (
     d for f in sorted(MANIFESTS.iterdir()) for d in yaml.safe_load_all(f.read_text())
 )
+DOCUMENTS += (yaml.safe_load(FILES[n][0]) for n in FILES if n.endswith(".yaml"))
 PIECES = [
     "vllm serve ",
     "-tp ",

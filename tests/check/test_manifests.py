@@ -12,14 +12,13 @@ from testbed.cache import CHECKOUT
 
 MANIFESTS = Path(__file__).with_name("manifests")
 OURS, STOCK = "vllm-stagewise:v0.36.0", "vllm/vllm-openai:v0.35.0"
-OLD = "vllm-stagewise:v0.10.2"
+OLD, SEALED = "vllm-stagewise:v0.10.2", "vllm-stagewise:v0.35.0"
 HOST, PORT = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
 
 
-def nixl(role, name="NixlConnector"):
-    return (
-        f"--kv-transfer-config '{json.dumps({'kv_connector': name, 'kv_role': role})}'"
-    )
+def nixl(role, name="NixlConnector", **more):
+    config = {"kv_connector": name, "kv_role": role, **more}
+    return f"--kv-transfer-config '{json.dumps(config)}'"
 
 
 def container(script, gpus=8, image=OURS, env=None, **fields):
@@ -73,6 +72,13 @@ def pair(second_port, flags="", image=OURS):
         container(f"{script} 1", image=image, env={PORT: "5559"}),
         container(f"{script} 2", image=image, env={PORT: second_port}),
     )
+
+
+def legs(prefill, decode, image=OURS, name="NixlConnector"):
+    """A prefill and a decode engine with these flags. `name` is the decoder's."""
+    flags = f"{prefill} {nixl('kv_producer')}", f"{decode} {nixl('kv_consumer', name)}"
+    items = [serve(each, image=image, env={HOST: "a"}) for each in flags]
+    return {"kind": "List", "items": items}
 
 
 ON_THE_HOST = deployment(
@@ -159,7 +165,46 @@ CASES = {
                 {},
                 "",
             ),
-            ("here-document", "router; bash <<E\nvllm serve m\nE", {}, "unread-object"),
+            ("here-document", "bash <<E\nvllm serve m -tp 16\nE", {}, "TOO-FEW-GPUS"),
+            (
+                "written-script",
+                "N=16; cat <<E > /s.sh\nvllm serve m -tp $N\nE\n/s.sh",
+                {},
+                "TOO-FEW-GPUS",
+            ),
+            (
+                "written-as-it-is",
+                "N=16; cat > s.sh <<'E'\nvllm serve m -tp $N\nE\nsh ./s.sh",
+                {},
+                "",
+            ),
+            (
+                "written-config",
+                "tee /c <<E\ntensor-parallel-size: 16\nE\nvllm serve m --config /c",
+                {},
+                "TOO-FEW-GPUS",
+            ),
+            ("piped", "router; echo vllm serve m | sh", {}, "no-engine unread-object"),
+            ("in-the-image", "router; /start.sh", {}, "no-engine unread-object"),
+            ("no-break-space", "vllm serve m\xa0--port 1", {}, "SPLIT-COMMAND"),
+            (
+                "tag-with-a-prefix",
+                "vllm serve m --swap-space 1",
+                {"image": "team/vllm:gpu-v0.10.2-r1"},
+                "",
+            ),
+            (
+                "gaudi",
+                "vllm serve m -tp 8",
+                {"resources": {"limits": {"habana.ai/gaudi": 8}}},
+                "",
+            ),
+            (
+                "dynamo",
+                f"python -m dynamo.vllm --model m --endpoint e {nixl('kv_producer')}",
+                {},
+                "",
+            ),
             (
                 "lmcache",
                 "vllm serve m -n 1",
@@ -184,7 +229,10 @@ CASES = {
         deployment({"image": STOCK, "args": ["m", "--swap_space=4"]}),
         "REJECTED-FLAG",
     ),
-    "other-program": (deployment({"image": "vllm/router", "args": ["--x"]}), ""),
+    "other-program": (
+        deployment({"image": "vllm/router", "args": ["--x"]}),
+        "no-engine",
+    ),
     "swap-space-on-0.10": (serve("--swap-space 0", image=OLD), ""),
     "unknown-release": (serve("--swap-space 0", image="vllm:latest"), "rejected-flag"),
     "pp": (serve("--pp 2"), "MISREAD-FLAG"),
@@ -268,7 +316,54 @@ CASES = {
         "DIFFERENT-PACKAGES",
     ),
     "variables-are-passed-on": (ray("", env={"AIBRIX_X": "1"}), ""),
-    "other-kind": (deployment(container("router"), kind="deployment"), "unread-object"),
+    "lower-case-kind": (
+        deployment(container("vllm serve m"), kind="deployment"),
+        "WRONG-KIND",
+    ),
+    "no-template": (
+        {"kind": "Thing", "spec": {"router": {"image": OURS}}},
+        "no-engine unread-object",
+    ),
+    "misspelt-connector": (
+        serve(nixl("kv_consumer", "NIXLConnector")),
+        "UNKNOWN-CONNECTOR",
+    ),
+    "push-on-0.10": (
+        serve(nixl("kv_consumer", "NixlPushConnector"), image=OLD, env={HOST: "a"}),
+        "UNKNOWN-CONNECTOR",
+    ),
+    "dcp-with-stages": (serve(f"-tp 2 -dcp 2 -pp 2 {nixl('kv_consumer')}"), ""),
+    "dcp-with-stages-on-0.35": (
+        serve(f"-tp 2 -dcp 2 -pp 2 {nixl('kv_consumer')}", image=SEALED),
+        "REFUSED-WITH-STAGES",
+    ),
+    **{
+        f"one-engine-id-{name}": (
+            deployment(
+                container(
+                    f"vllm serve m {nixl('kv_producer', engine_id='p')}",
+                    image=image,
+                    env={HOST: "a"},
+                ),
+                replicas=2,
+            ),
+            expected,
+        )
+        for name, image, expected in [
+            ("new", OURS, ""),
+            ("old", SEALED, "SHARED-ENGINE-ID"),
+        ]
+    },
+    "pair": (legs("-tp 2 --block-size 64", "-tp 3 --block-size 16"), ""),
+    "pair-tp": (legs("-tp 2", "-tp 3", SEALED), "PAIR-LAYOUT"),
+    "pair-blocks": (legs("--block-size 64", "--block-size 16", SEALED), "PAIR-LAYOUT"),
+    "pair-larger-blocks": (legs("--block-size 16", "--block-size 64", SEALED), ""),
+    "pair-tp-on-0.10": (legs("-tp 4", "-tp 2", OLD), "PAIR-LAYOUT"),
+    "pair-kv-dtype": (legs("--kv-cache-dtype fp8", ""), "PAIR-MISMATCH"),
+    "pair-dtype-maybe": (legs("--dtype bfloat16", ""), "pair-mismatch"),
+    "pair-unseen-flags": (legs("--kv-cache-dtype fp8", "$MORE"), ""),
+    "pair-mode": (legs("", "", name="NixlPushConnector"), "PAIR-MISMATCH"),
+    "pair-two-names-of-pull": (legs("", "", name="NixlPullConnector"), ""),
     "shm": (shm("1Gi"), ""),
     "shm-small": (shm("128Mi"), "SHARED-MEMORY"),
 }
@@ -331,6 +426,20 @@ def test_a_partition_against_the_model(stagewise, tmp_path):
     )
 
 
+def test_a_mamba_model_on_0_35(stagewise, tmp_path):
+    config = {"hybrid_override_pattern": "M*", "num_attention_heads": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (file := tmp_path / "m.json").write_text(json.dumps(legs("", "", SEALED)))
+    findings = stagewise("check", file, "--model", tmp_path)[1]["findings"]
+    assert {(f["code"], f["severity"]) for f in findings} == {("state-layout", "error")}
+
+
+def test_many_engines_on_the_hosts_network_get_a_warning_each(stagewise, tmp_path):
+    document = {"kind": "List", "items": [ON_THE_HOST] * 100}
+    (file := tmp_path / "m.json").write_text(json.dumps(document, indent=1))
+    assert len(stagewise("check", file)[1]["findings"]) == 99
+
+
 def test_our_own_manifests(stagewise):
     status, report = stagewise("check", *CHECKOUT.glob("deploy/kubernetes/*.yaml"))
     assert (status, report["findings"]) == (0, [])
@@ -361,6 +470,8 @@ def test_every_code_is_documented():
         f.read_text() for f in CHECKOUT.glob("tools/stagewise/check/*_rules.py")
     )
     tested = " ".join(codes for _, codes in CASES.values()).lower().split()
+    # It needs --model, and has a test of its own.
+    tested.append("state-layout")
     for file in MANIFESTS.iterdir():
         tested += " ".join(re.findall(r" # (.*)", file.read_text())).split()
     documented = re.findall(

@@ -9,7 +9,7 @@ from typing import Any
 from stagewise.errors import StagewiseError
 from stagewise.series import default_home
 
-SUMMARY = "find faults in Kubernetes manifests, or plan a prefill and decode pair"
+SUMMARY = "find faults in manifests and scripts, or plan a prefill and decode pair"
 EPILOG = """\
 examples:
   stagewise check deploy/kubernetes/*.yaml
@@ -28,7 +28,13 @@ _Result = tuple[int, dict[str, Any], str]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add = parser.add_argument
-    add("files", nargs="*", metavar="FILE", help="a manifest, or - for standard input")
+    add(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="a Kubernetes manifest, a Compose file, a shell or Slurm script, or - for "
+        "standard input",
+    )
     add("--vllm", metavar="VERSION", help="the release (default: the image's tag)")
     add("--strict", action="store_true", help="let warnings fail the command too")
     add(
@@ -67,8 +73,9 @@ def _check_files(args: argparse.Namespace) -> _Result:
     from stagewise.check.manifests import check_manifests
     from stagewise.check.model import read_model
 
-    layers = len(read_model(args.model).layers) if args.model else None
-    engines, findings = check_manifests(args.files, args.vllm, layers)
+    model = read_model(args.model) if args.model else None
+    layers = len(model.layers) if model else None
+    engines, findings = check_manifests(args.files, args.vllm, layers, model)
     errors = sum(each.severity == "error" for each in findings)
     lines = [
         f"{f.file}:{f.line}: {f.severity}: {f.cause} [{f.code}]\n    {f.cure}"
@@ -86,6 +93,7 @@ def _check_files(args: argparse.Namespace) -> _Result:
                 "vllm": engine.container.release.version,
                 "tp": engine.tp,
                 "pp": engine.pp,
+                "role": engine.role,
             }
             for engine in engines
         ],

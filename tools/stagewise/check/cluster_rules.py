@@ -20,7 +20,8 @@ _ANNOTATIONS = "infinistore.kvcache.orchestration.aibrix.ai/"
 def check_gpus(engine: Engine) -> Iterator[Finding]:
     """Fewer GPUs than workers."""
     container, workload = engine.container, engine.workload
-    if engine.pod.spec.get("resourceClaims"):
+    has_others = any(c.has_other_chips for p in workload.pods for c in p.containers)
+    if engine.pod.spec.get("resourceClaims") or has_others or not workload.counts_gpus:
         return
     nodes, needed = (
         engine.size("--nnodes") if engine.has("--nnodes") else 1,

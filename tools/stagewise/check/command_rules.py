@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator
 
-from stagewise.check.documents import json_object, whole_number
+from stagewise.check.documents import json_fault, json_object, whole_number
 from stagewise.check.engines import Engine, Flag
 from stagewise.check.findings import Finding, finding
 from stagewise.check.release import split_image
@@ -21,7 +21,7 @@ def check_flags(engine: Engine) -> Iterator[Finding]:
         vllm += ", by which this image is judged (see --vllm),"
     for flag in engine.flags:
         name = flag.typed
-        if name in release.flags:
+        if name in release.flags or (engine.is_dynamo and name not in _REMOVED):
             continue
         if len(flag.matches) != 1:
             cause = f"{vllm} rejects {name}."
@@ -61,6 +61,11 @@ def check_quoting(engine: Engine) -> Iterator[Finding]:
                 f"A backslash joins a space to {word.text.strip()}, so vLLM fails.",
                 "Start the script with | instead of >, or drop the backslashes.",
             )
+        if re.search(r"\xa0-|^-[^=]*\xa0", word.text):
+            cause = f"A no-break space joins {word.text[:60]!r} into one argument."
+            yield finding(
+                word, True, "split-command", cause, "Replace it with a space."
+            )
     for command in engine.container.commands:
         if re.match("--?[a-z]", command.words[0].text):
             yield finding(
@@ -74,8 +79,13 @@ def check_quoting(engine: Engine) -> Iterator[Finding]:
         is_json = flag.matches == ["--kv-transfer-config"] and not flag.key
         value = flag.value
         if is_json and value and value.known and json_object(value.text) is None:
-            cause = f"{flag.typed} gets {value.text[:60]!r}, which is no JSON object."
-            cure = "In a script, put the JSON in single quotes."
+            cause = (
+                f"{flag.typed} gets {value.text[:60]!r}, which is no JSON object: "
+                f"{json_fault(value.text)}."
+            )
+            cure = "Correct it there."
+            if '"' not in value.text:
+                cure = "In a script, put the JSON in single quotes."
             yield finding(flag.word, True, "bad-json", cause, cure)
 
 

@@ -1,6 +1,7 @@
 """Reads YAML into values that know their file and line."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +16,12 @@ MAX_BYTES = 8 << 20
 MAX_DEPTH = 100
 # Values in one file, with each alias counted as what it stands for.
 MAX_VALUES = 500_000
+SCRIPT = "a shell script"
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MERGE = "tag:yaml.org,2002:merge"
+_NULL = "tag:yaml.org,2002:null"
+_SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Node:
 
     def __init__(self, source: Source, node: yaml.Node, present: bool = True) -> None:
         self.source, self._node = source, node
-        self._present = present and node.tag != "tag:yaml.org,2002:null"
+        self._present = present and node.tag != _NULL
 
     def __bool__(self) -> bool:
         return self._present
@@ -61,6 +65,40 @@ class Node:
             found = found.fields.get(key) or Node(self.source, found._node, False)
         return found
 
+    def made(self, value: Any) -> "Node":
+        """A value that a tool would derive from this one, and that has its place.
+
+        It is made of dictionaries, lists, text, numbers and this file's nodes.
+        """
+        return Node(self.source, self._made(value))
+
+    def _made(self, value: Any) -> yaml.Node:
+        marks = self._node.start_mark, self._node.end_mark
+        if isinstance(value, Node) and value:
+            return value._node
+        if isinstance(value, dict):
+            pairs = [(self._made(k), self._made(v)) for k, v in value.items()]
+            return yaml.MappingNode("", pairs, *marks)
+        if isinstance(value, list):
+            return yaml.SequenceNode("", [*map(self._made, value)], *marks)
+        is_null = value is None or isinstance(value, Node)
+        return yaml.ScalarNode(_NULL if is_null else "", str(value), *marks)
+
+    def parsed(self) -> "Node":
+        """The YAML in this text, if it is any, with every value at this place."""
+        try:
+            _check_size(self.source.name, self.text)
+            return self.made(yaml.load(self.text, yaml.BaseLoader))
+        except yaml.YAMLError:
+            return self.made(None)
+
+    @property
+    def plain(self) -> Any:
+        """As dictionaries, lists and text."""
+        if isinstance(self._node, yaml.SequenceNode):
+            return [item.plain for item in self]
+        return {k: v.plain for k, v in self.fields.items()} or self.text
+
     def __iter__(self) -> Iterator["Node"]:
         if self and isinstance(self._node, yaml.SequenceNode):
             yield from (Node(self.source, item) for item in self._node.value)
@@ -70,6 +108,11 @@ class Node:
         """A scalar as written; empty for anything else."""
         is_scalar = self and isinstance(self._node, yaml.ScalarNode)
         return str(self._node.value) if is_scalar else ""
+
+    @property
+    def is_script(self) -> bool:
+        """Whether it is the text of a whole file."""
+        return self._node.tag == SCRIPT
 
     @property
     def is_true(self) -> bool:
@@ -107,6 +150,22 @@ def json_object(text: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def json_fault(text: str) -> str:
+    """Why the text spells no JSON object, and where."""
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        if text[error.pos : error.pos + 1] == "\xa0":
+            return f"it has a no-break space at {place}"
+        if re.search(r",\s*[]}]\Z", text[: error.pos + 1]) or "comma" in error.msg[:25]:
+            return f"it has a trailing comma before {place}"
+        return f"it stops being JSON at {place}"
+    except (ValueError, RecursionError):
+        return "it is too large or too deeply nested"
+    return "it is another kind of JSON value"
+
+
 def read_text(name: str) -> str:
     """The text of a file, or of standard input for `-`."""
     if name == "-":
@@ -127,9 +186,24 @@ def read_text(name: str) -> str:
 
 
 def read_documents(name: str) -> list[Node]:
-    """The documents of a YAML or JSON file, with the items of each `List`."""
+    """The documents of a YAML or JSON file, with the items of each `List`.
+
+    A shell script is one document, which is its text.
+    """
     text = read_text(name).replace("\r\n", "\n").replace("\r", "\n")
     source = Source("<stdin>" if name == "-" else name, text.split("\n"))
+    if text.startswith("#!") or name.lower().endswith(_SCRIPTS):
+        rows = 0, len(source.lines)
+        start, end = (yaml.Mark(name, 0, row, 0, None, 0) for row in rows)
+        return [Node(source, yaml.ScalarNode(SCRIPT, text, start, end))]
+    # YAML would take it for a letter, and read something else without a word.
+    if match := re.search(r"(?m)^[ -]*(?:[\w./-]+:)? *\xa0", text):
+        line = text.count("\n", 0, match.end()) + 1
+        raise StagewiseError(
+            "bad-file",
+            f"{source.name}:{line}: this line has a no-break space, as text from a web "
+            "page may. Replace it with a space.",
+        )
     try:
         _check_size(source.name, text)
         documents = [Node(source, root) for root in yaml.compose_all(text, _Loader)]
@@ -137,11 +211,13 @@ def read_documents(name: str) -> list[Node]:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
         cure = "Render the template first" if "{{ " in text else "Correct it"
+        if mark and "\t" in "".join(source.lines[mark.line : mark.line + 1]):
+            cause, cure = "this line has a tab", "Use spaces"
         where = f"{source.name}:{mark.line + 1}" if mark else source.name
         raise StagewiseError(
             "bad-file", f"{where}: this is not YAML: {cause}. {cure}."
         ) from None
-    return [item for each in documents for item in (each, *each.get("items"), *each)]
+    return [item for d in documents for item in [*d.get("items"), *d] or [d]]
 
 
 def _check_size(name: str, text: str) -> None:

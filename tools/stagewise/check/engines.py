@@ -8,10 +8,12 @@ from typing import Any
 
 from stagewise.check.documents import json_object, whole_number
 from stagewise.check.findings import Word
-from stagewise.check.shell import Command
+from stagewise.check.operators import as_flags
+from stagewise.check.shell import Command, find_file
 from stagewise.check.workloads import Container, Pod, Workload
 
-_MODULE = "vllm.entrypoints.openai.api_server"
+_DYNAMO = "dynamo.vllm"
+_MODULES = {"vllm.entrypoints.openai.api_server", _DYNAMO}
 _LAUNCHERS = {"vllm", "vllm.entrypoints.cli.main"}
 _ONLY_MENTION = {"echo", "printf", "pgrep", "pkill", "grep"}
 
@@ -40,9 +42,24 @@ class Engine:
 
     @cached_property
     def flags(self) -> list[Flag]:
-        """Its flags, in order."""
+        """Its flags, in order, after those in its `--config` file."""
+        return self._read(self._config or []) + self._read(self.args)
+
+    @cached_property
+    def _config(self) -> list[Word] | None:
+        """The arguments in its `--config` file, if we can see one."""
+        for flag in self._read(self.args):
+            if flag.matches == ["--config"] and flag.value:
+                file = find_file(self.command.files, flag.value)
+                settings = file and file.node.made(file.text).parsed()
+                if file and settings and settings.fields:
+                    texts = (each.text for each in as_flags(settings))
+                    return [_word_in(file, text) for text in texts]
+        return None
+
+    def _read(self, args: list[Word]) -> list[Flag]:
         known, flags = self.container.release.flags, []
-        for word, after in zip(self.args, [*self.args[1:], None]):
+        for word, after in zip(args, [*args[1:], None]):
             if not re.match(r"--?[A-Za-z]", word.text) or word.text.startswith("-O"):
                 continue
             name, equals, text = word.text.partition("=")
@@ -71,13 +88,46 @@ class Engine:
         """Whether a file or a variable may add flags that we cannot see."""
         values = {id(flag.value) for flag in self.flags}
         loose = (w for w in self.args[1:] if not w.known and w.text.startswith("$"))
-        return self.has("--config") or any(id(word) not in values for word in loose)
+        is_unseen = self.has("--config") and self._config is None
+        return is_unseen or any(id(word) not in values for word in loose)
+
+    def text(self, name: str, default: str = "") -> str | None:
+        """A flag's value, or None if only the running pod knows it."""
+        if (word := self.value(name)) is None:
+            return None if self.may_have_more_flags else default
+        return word.text if word.known else None
 
     def size(self, name: str, default: int = 1) -> int | None:
         """A numeric flag, or None if only the running pod knows it."""
         if (word := self.value(name)) is None:
             return None if self.may_have_more_flags else default
         return whole_number(word.text) if word.known else None
+
+    @property
+    def is_dynamo(self) -> bool:
+        """Whether Dynamo runs it, which has flags of its own."""
+        return self.start.text == _DYNAMO
+
+    @cached_property
+    def role(self) -> str:
+        """`prefill` or `decode`; `either` if it could be both; or else `single`."""
+        given = [config.get("kv_role") for _, config in self.connectors]
+        for kv_role, role in ("kv_producer", "prefill"), ("kv_consumer", "decode"):
+            if kv_role in given:
+                return role
+        words = " ".join(word.text for word in self.args) if self.is_dynamo else ""
+        if match := re.search(
+            r"--(?:disaggregation-mode[= ]|is-)(prefill|decode)", words
+        ):
+            return match[1]
+        if not (self.connector("Nixl") or self.connector("Mooncake") or self.is_dynamo):
+            return "single"
+        for name in reversed(
+            [*self.workload.names, self.container.node.get("name").text]
+        ):
+            if len(hints := {*re.findall("prefill|decode", name.lower())}) == 1:
+                return str(hints.pop())
+        return "single" if self.is_dynamo else "either"
 
     @property
     def tp(self) -> int | None:
@@ -145,6 +195,13 @@ class Engine:
         return next(named, None)
 
 
+def _word_in(file: Word, text: str) -> Word:
+    """A word that a file gives rise to, on the first line that has it."""
+    source = file.text.encode(errors="replace")
+    start = max(source.find(text.lstrip("-").encode(errors="replace")), 0)
+    return Word(text, file.node, "$" not in text, (source, start, len(source)))
+
+
 def find_engines(workload: Workload) -> Iterator[Engine]:
     """The servers that its containers start."""
     for pod in workload.pods:
@@ -159,7 +216,7 @@ def find_engines(workload: Workload) -> Iterator[Engine]:
 def _first_argument(names: list[str]) -> int | None:
     if names[0] not in _ONLY_MENTION:
         for i, name in enumerate(names):
-            if name == _MODULE:
+            if name in _MODULES:
                 return i + 1
             if name in _LAUNCHERS and names[i + 1 : i + 2] == ["serve"]:
                 return i + 2

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stagewise.check.documents import json_object, read_text
+from stagewise.check.documents import json_fault, json_object, read_text
 from stagewise.errors import StagewiseError
 
 MAX_LAYERS = 10_000
@@ -44,9 +44,9 @@ class Model:
 
 def read_model(name: str) -> Model:
     """The model in a folder or a `config.json`, or with a name on the hub."""
-    config = json_object(read_text(str(_locate(name))))
-    if config is None:
-        raise _bad(name, "its config.json is not a JSON object")
+    text = read_text(str(_locate(name)))
+    if (config := json_object(text)) is None:
+        raise _bad(name, f"its config.json is not a JSON object: {json_fault(text)}")
     for key in ("thinker_config", "text_config", "llm_config", "language_config"):
         if isinstance(config.get(key), dict):
             config = config[key]

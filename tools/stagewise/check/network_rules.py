@@ -1,14 +1,19 @@
 """Faults of NIXL's side channel."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 from stagewise.check.documents import whole_number
 from stagewise.check.engines import Engine
 from stagewise.check.findings import Finding, finding
+from stagewise.check.workloads import Platform
 
 _HOST, _PORT = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
 _OWN_ADDRESSES = ("localhost", "127.", "::1", "0.0.0.0")
+_POD_IP = "from the fieldRef status.podIP"
+_ADDRESSES = {
+    Platform.COMPOSE: "to the service's name",
+    Platform.SCRIPT: "to this host's address, unless all engines run on it",
+}
 
 
 def check_side_channels(engines: Sequence[Engine]) -> Iterator[Finding]:
@@ -24,19 +29,42 @@ def check_side_channels(engines: Sequence[Engine]) -> Iterator[Finding]:
         http = engine.size("--port", 8000)
         if http in ports:
             yield _clash(engine, True, f"its own HTTP port, {http}", ports)
-    for (first, theirs), (second, ours) in itertools.combinations(listeners, 2):
-        if max(ours.start, theirs.start) >= min(ours.stop, theirs.stop):
+    for index, (second, ours) in enumerate(listeners):
+        overlapping = [
+            (first, theirs)
+            for first, theirs in listeners[:index]
+            if max(ours.start, theirs.start) < min(ours.stop, theirs.stop)
+            and (
+                first.pod is second.pod or _on_the_host(first) and _on_the_host(second)
+            )
+        ]
+        if not overlapping:
             continue
-        place = f"{first.start.node.source.name}:{first.start.line()}"
-        if first.pod is second.pod:
+        # One finding for each engine, and a certain one if there is one.
+        first, theirs = max(
+            overlapping, key=lambda each: _are_together(each[0], second)
+        )
+        place = f"the engine at {first.start.node.source.name}:{first.start.line()}"
+        if _are_together(first, second):
             certain = first.command.surely_runs and second.command.surely_runs
-            yield _clash(
-                second, certain, f"the engine at {place}, in the same pod", theirs
-            )
-        elif all(e.pod.spec.get("hostNetwork").is_true for e in (first, second)):
-            yield _clash(
-                second, False, f"the engine at {place}, if they share a node", theirs
-            )
+            yield _clash(second, certain, f"{place}, which runs beside it", theirs)
+        else:
+            yield _clash(second, False, f"{place}, if they share a node", theirs)
+
+
+def _on_the_host(engine: Engine) -> bool:
+    return engine.pod.spec.get("hostNetwork").is_true
+
+
+def _are_together(first: Engine, second: Engine) -> bool:
+    """Of two engines whose ports may clash, whether they surely share a network."""
+    workload = first.workload
+    if workload.platform is Platform.COMPOSE:
+        return workload.node is second.workload.node
+    is_sent_away = workload.platform is Platform.SCRIPT and (
+        workload.is_cluster or {"ssh", "docker"} & {*first.command.names}
+    )
+    return first.pod is second.pod and not is_sent_away
 
 
 def _ports(engine: Engine) -> range:
@@ -66,7 +94,8 @@ def _check_host(engine: Engine) -> Iterator[Finding]:
     assert found
     at, config = found
     role, pushes = config.get("kv_role"), "Push" in config["kv_connector"]
-    if role == "kv_consumer" and not pushes:
+    # Dynamo finds the address by itself.
+    if (role == "kv_consumer" and not pushes) or (engine.is_dynamo and not word):
         return
     if word and not (word.known and word.text.startswith(_OWN_ADDRESSES)):
         return
@@ -80,5 +109,5 @@ def _check_host(engine: Engine) -> Iterator[Finding]:
         "localhost-side-channel",
         f"Peers{'' if is_dialled else ' that it prefills for'} are told to reach this "
         f"engine at {word.text if word else 'localhost'}, which is their own pod.",
-        f"Set {_HOST} from the fieldRef status.podIP.",
+        f"Set {_HOST} {_ADDRESSES.get(engine.workload.platform, _POD_IP)}.",
     )

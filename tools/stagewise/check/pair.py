@@ -1,5 +1,6 @@
 """Whether a model's KV can move between two layouts, by the engine's own rules."""
 
+import functools
 import itertools
 import re
 import runpy
@@ -61,6 +62,13 @@ class Read:
     bytes_per_token: int
 
 
+@functools.cache
+def engine_function(home: Path, is_old: bool, module: str, function: str) -> Any:
+    """A function of the patched engine, from a module that needs no vLLM."""
+    folder = overlay_folder(home, "0.10.2") if is_old else home / "overlay"
+    return runpy.run_path(str(folder / _KV_TRANSFER / f"{module}.py"))[function]
+
+
 def plan_pair(
     home: Path,
     is_old: bool,
@@ -77,8 +85,7 @@ def plan_pair(
     """
 
     def engine(module: str, function: str) -> Any:
-        folder = overlay_folder(home, "0.10.2") if is_old else home / "overlay"
-        return runpy.run_path(str(folder / _KV_TRANSFER / f"{module}.py"))[function]
+        return engine_function(home, is_old, module, function)
 
     for tp in (prefill.tp, decode.tp):
         if model.heads % tp or max(tp, model.kv_heads) % min(tp, model.kv_heads):

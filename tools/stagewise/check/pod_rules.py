@@ -7,7 +7,8 @@ from pathlib import PurePosixPath
 from stagewise.check.documents import Node
 from stagewise.check.engines import Engine
 from stagewise.check.findings import Finding, finding
-from stagewise.check.workloads import Workload
+from stagewise.check.kubernetes import KINDS
+from stagewise.check.workloads import Platform, Workload
 
 # What the multiprocessing executor asks of /dev/shm at once, from vLLM 0.35.0 on.
 SHM_MIB = 160
@@ -25,7 +26,9 @@ def _mounts(container: Node) -> dict[str, Node]:
 def check_shared_memory(engine: Engine) -> Iterator[Finding]:
     """Workers talk through /dev/shm, of which a container gets 64 MiB."""
     spec, release = engine.pod.spec, engine.container.release
-    if engine.workers == 1 or engine.workload.is_kuberay or spec.get("hostIPC").is_true:
+    platform = engine.workload.platform
+    is_given = engine.workload.is_kuberay or platform is Platform.OPERATOR
+    if engine.workers == 1 or is_given or spec.get("hostIPC").is_true:
         return
     mounts = _mounts(engine.container.node)
     at, size = engine.container.node, "64 MiB"
@@ -42,7 +45,9 @@ def check_shared_memory(engine: Engine) -> Iterator[Finding]:
         "shared-memory",
         f"/dev/shm has {size}, too little for {engine.workers} workers: vLLM "
         f"wants {SHM_MIB} MiB, and NCCL more.",
-        "Mount an emptyDir with medium: Memory and a few GiB at /dev/shm.",
+        "Set shm_size to a few GiB."
+        if platform is Platform.COMPOSE
+        else "Mount an emptyDir with medium: Memory and a few GiB at /dev/shm.",
     )
 
 
@@ -118,26 +123,48 @@ def check_model_volume(engine: Engine) -> Iterator[Finding]:
         )
 
 
+def check_kind(document: Node) -> Iterator[Finding]:
+    """A kind in the wrong case."""
+    kind = document.get("kind")
+    for known in KINDS - {kind.text}:
+        if known.lower() == kind.text.lower():
+            cause = f"Kubernetes has no kind {kind.text}."
+            yield finding(kind, True, "wrong-kind", cause, f"Write {known}.")
+
+
+def check_found(
+    documents: Sequence[Node], engines: Sequence[Engine]
+) -> Iterator[Finding]:
+    """A run that has checked no engine at all."""
+    if not engines:
+        cause = "No vLLM engine was found, so none was checked."
+        cure = "Pass the file that has its command, with any ConfigMap that it mounts."
+        yield finding(documents[0], False, "no-engine", cause, cure)
+
+
 def check_unread(document: Node) -> Iterator[Finding]:
-    """An object of a kind that we do not read, with a vLLM image somewhere in it."""
+    """An object without a pod template that has a vLLM image somewhere in it."""
     pending = [document.get("spec")]
     while pending:
         node = pending.pop()
         pending += (*node.fields.values(), *node)
         if "vllm" in node.get("image").text:
             kind = document.get("kind")
-            cause = f"Not checked, as its kind is {kind.text or 'missing'}."
-            cure = "Correct it, or check the pods that it creates."
+            cause = "Not checked, as no pod template was found in this object."
+            cure = "Check the pods that it creates."
             yield finding(kind, False, "unread-object", cause, cure)
             return
 
 
 def check_unfound(workload: Workload, engines: Sequence[Engine]) -> Iterator[Finding]:
-    """A container that speaks of `vllm serve` in a way that we could not follow."""
+    """A container that seems to run vLLM in a way that we could not follow."""
+    cause = "Not checked, as it is unclear how this runs vllm serve."
+    cure = "Pass any ConfigMap that it mounts, or check a copy that calls it directly."
     for container in (each for pod in workload.pods for each in pod.containers):
         if not any(engine.container is container for engine in engines):
-            for node in (*container.node.get("command"), *container.node.get("args")):
-                if "vllm serve" in node.text:
-                    cause = "Not checked, as it is unclear how this runs vllm serve."
-                    cure = "Check a copy that calls it directly."
-                    yield finding(node, False, "unread-object", cause, cure)
+            words = *container.node.get("command"), *container.node.get("args")
+            places = [node for node in words if "vllm serve" in node.text]
+            if not engines and container.gpus and "vllm" in container.image.text:
+                places = places or [container.image]
+            for node in places:
+                yield finding(node, False, "unread-object", cause, cure)

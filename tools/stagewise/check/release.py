@@ -34,10 +34,12 @@ class Release:
     def of(cls, image: str, given: str | None, patches: bool) -> "Release":
         """The release of an image, unless the user has given one."""
         repository, tag = split_image(image)
-        match = re.search(r"(?:^|vllm[-_])v?(0\.\d+\.\d+)", tag)
-        # LMCache's images are tagged with LMCache's version.
-        has_own_tags = (
-            re.search("vllm|stagewise", repository) and "lmcache/" not in image
+        match = re.search(r"(?:^|vllm[-_])v?(0\.\d+\.\d+)", tag) or re.search(
+            r"(?<!nixl)(?<!lmcache)(?<!aibrix)(?<!dynamo)[-_]v(0\.\d+\.\d+)", tag
+        )
+        # These projects' images are tagged with their own versions.
+        has_own_tags = re.search("vllm|stagewise", repository) and not re.search(
+            "lmcache/|ai-dynamo/", image
         )
         tagged = match[1] if match and has_own_tags else None
         official = f"/{repository}".endswith("/vllm/vllm-openai")

@@ -96,6 +96,23 @@ class Scope:
             return [replace(word, text=part) for part in text.split()]
         return [word]
 
+    def here_document(self, redirect: tree_sitter.Node) -> Word:
+        """Its text. Unless its mark is quoted, that has the known variables in it."""
+        parts = {child.type: self.text(child) for child in redirect.children}
+        text, room = parts.get("heredoc_body", ""), MAX_VALUE
+
+        def value(match: re.Match[str]) -> str:
+            nonlocal room
+            word = self._values.get(match[2] or match[3] or "")
+            if word and word.known and len(word.text) < room:
+                room -= len(word.text)
+                return word.text
+            return match[1] or match[0]
+
+        if not re.search(r"""['"\\]""", parts.get("heredoc_start", "")):
+            text = re.sub(r"\\([$`\\])|\$(\w+)|\$\{(\w+)\}", value, text)
+        return Word(text, self._node)
+
     def text(self, node: tree_sitter.Node) -> str:
         """A part of the script as written."""
         return self.source[node.start_byte : node.end_byte].decode(errors="replace")

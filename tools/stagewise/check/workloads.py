@@ -1,7 +1,10 @@
-"""The pods and containers that a Kubernetes object would create."""
+"""The pods and containers that a file would start, in Kubernetes' terms."""
 
+import enum
+import itertools
+import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,12 +13,12 @@ from stagewise.check.documents import Node
 from stagewise.check.findings import Word
 from stagewise.check.release import Release, split_image
 from stagewise.check.variables import MAX_VALUE, MORE, REFERENCE
+from stagewise.errors import StagewiseError
 
-_TEMPLATED = {"Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job"}
-_RAY_SPECS = {
-    "RayCluster": ("spec",),
-    "RayClusterFleet": ("spec", "template", "spec"),
-}
+MAX_COMMANDS = 20_000
+
+# How a pod asks for an accelerator whose chips are not counted as GPUs are.
+_OTHER_CHIPS = re.compile(r"/(tpu|gaudi|neuron|mig-|xe$|i915|[Aa]scend)")
 _PIP_OPTIONS_WITH_VALUE = {
     *("-r", "-c", "-i", "-f", "-t", "-p", "--requirement", "--constraint", "--target"),
     *("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--python"),
@@ -29,20 +32,49 @@ class Container:
     node: Node
     injected: Mapping[str, str]
     given_release: str | None
+    spec: Node
+    config_maps: Mapping[str, Node]
 
     @cached_property
     def env(self) -> dict[str, Word]:
         """Its variables, of which those from `valueFrom` are not known."""
         env = {name: Word(text, self.node) for name, text in self.injected.items()}
-        if sources := self.node.get("envFrom"):
-            env[MORE] = Word("", sources, known=False)
+        for source in self.node.get("envFrom"):
+            name = source.get("configMapRef", "name").text
+            if data := self.config_maps.get(name):
+                prefix = source.get("prefix").text
+                env |= {prefix + k: Word(v.text, v) for k, v in data.fields.items()}
+            else:
+                env[MORE] = Word("", source, known=False)
         for item in self.node.get("env"):
             value = _expand(item.get("value"), env)
-            is_elsewhere = bool(item.get("valueFrom"))
-            env[item.get("name").text] = (
-                Word("", item, False) if is_elsewhere else value
-            )
+            if source := item.get("valueFrom"):
+                name, key = (
+                    source.get("configMapKeyRef", k).text for k in ("name", "key")
+                )
+                found = self.config_maps.get(name, source).get(key)
+                value = Word(found.text, found) if found else Word("", item, False)
+            env[item.get("name").text] = value
         return env
+
+    def _mounted_files(self) -> shell.Files:
+        volumes = {
+            v.get("name").text: v.get("configMap") for v in self.spec.get("volumes")
+        }
+        files = {}
+        for mount in self.node.get("volumeMounts"):
+            volume = volumes.get(mount.get("name").text)
+            if not volume or not (
+                data := self.config_maps.get(volume.get("name").text)
+            ):
+                continue
+            items = {i.get("path").text: i.get("key").text for i in volume.get("items")}
+            folder, only = mount.get("mountPath").text, mount.get("subPath").text
+            for name, key in (items or {key: key for key in data.fields}).items():
+                if (text := data.get(key)) and only in ("", name):
+                    path = folder if only else f"{folder}/{name}"
+                    files[posixpath.normpath(path)] = Word(text.text, text)
+        return files
 
     @property
     def may_have_more_env(self) -> bool:
@@ -56,7 +88,15 @@ class Container:
             [_expand(item, self.env) for item in self.node.get(key)]
             for key in ("command", "args")
         )
-        found = list(shell.commands(program + args, self.env))
+        files = self._mounted_files()
+        commands = shell.commands(program + args, self.env, files)
+        found = list(itertools.islice(commands, MAX_COMMANDS + 1))
+        if len(found) > MAX_COMMANDS:
+            raise StagewiseError(
+                "too-large",
+                f"{self.node.source.name}:{self.node.line()}: this runs more than "
+                f"{MAX_COMMANDS:,} commands. Pass only the part that starts vLLM.",
+            )
         name = split_image(self.image.text)[0].rpartition("/")[2]
         is_engine = re.search("vllm|stagewise|llm-d-cuda", name) and not re.search(
             "router|proxy|bench", name
@@ -64,7 +104,7 @@ class Container:
         is_bare = not program and [c.words for c in found] == [args]
         if is_engine and is_bare and not {"vllm", "ray"} & {*found[0].names[:1]}:
             entry = [Word(text, self.node.get("args")) for text in ("vllm", "serve")]
-            return [shell.Command(entry + args, self.env)]
+            return [shell.Command(entry + args, self.env, files=files)]
         return found
 
     @property
@@ -100,9 +140,18 @@ class Container:
     @property
     def gpu_field(self) -> Node | None:
         """Where it asks for GPUs."""
-        resources = self.node.get("resources")
-        fields = resources.get("requests").fields | resources.get("limits").fields
+        fields = self._resources
         return next((fields[name] for name in fields if name.endswith("/gpu")), None)
+
+    @property
+    def _resources(self) -> dict[str, Node]:
+        resources = self.node.get("resources")
+        return resources.get("requests").fields | resources.get("limits").fields
+
+    @property
+    def has_other_chips(self) -> bool:
+        """Whether it asks for TPUs, Gaudis or the like."""
+        return any(map(_OTHER_CHIPS.search, self._resources))
 
     @property
     def gpus(self) -> int:
@@ -124,27 +173,76 @@ class Pod:
         return max(self.containers, key=lambda container: container.gpus)
 
 
+class Shape(enum.Enum):
+    """What a workload's pods are to each other."""
+
+    # Each pod is an engine of its own.
+    REPLICAS = enum.auto()
+    # Together they make one engine, and the first is the head.
+    GROUP = enum.auto()
+    # The same, with Ray started by KubeRay.
+    KUBERAY = enum.auto()
+
+
+class Platform(enum.Enum):
+    """What starts a workload."""
+
+    KUBERNETES = enum.auto()
+    # An operator that adds shared memory and variables of its own.
+    OPERATOR = enum.auto()
+    COMPOSE = enum.auto()
+    SCRIPT = enum.auto()
+
+
 @dataclass
 class Workload:
-    """An object that runs pods. In a cluster, the first pod is the head."""
+    """Pods that belong together.
+
+    Attributes:
+        node: The document that describes it.
+        names: What it and its parents are called, which may hint at its role.
+        replicas: How many copies of it run.
+        counts_gpus: Whether its pods show all the GPUs that an engine gets.
+    """
 
     node: Node
     pods: list[Pod]
-
-    @property
-    def kind(self) -> str:
-        """Its Kubernetes kind."""
-        return self.node.get("kind").text
+    shape: Shape = Shape.REPLICAS
+    platform: Platform = Platform.KUBERNETES
+    names: tuple[str, ...] = ()
+    replicas: int = 1
+    counts_gpus: bool = True
 
     @property
     def is_cluster(self) -> bool:
         """Whether its pods together make one engine."""
-        return self.kind == "LeaderWorkerSet" or self.is_kuberay
+        return self.shape is not Shape.REPLICAS
 
     @property
     def is_kuberay(self) -> bool:
         """Whether KubeRay starts Ray in its pods."""
-        return self.kind in _RAY_SPECS
+        return self.shape is Shape.KUBERAY
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all files of a run share.
+
+    Attributes:
+        release: The vLLM release, if the user has given it.
+        config_maps: The `data` of each, by name.
+    """
+
+    release: str | None
+    config_maps: Mapping[str, Node]
+
+    def pods(self, spec: Node, count: int = 1, **injected: str) -> list[Pod]:
+        """The pod of a spec, or none if that has no container."""
+        containers = [
+            Container(node, injected, self.release, spec, self.config_maps)
+            for node in spec.get("containers")
+        ]
+        return [Pod(spec, containers, count)] if containers else []
 
 
 def _may_change_the_image(command: shell.Command) -> bool:
@@ -155,41 +253,6 @@ def _may_change_the_image(command: shell.Command) -> bool:
     }
     from_a_file = "install" in names and {"-r", "--requirement"} & names
     return bool(scripts or from_a_file or {"apply", "apply.py", "patch"} & names)
-
-
-def read_workload(document: Node, release: str | None) -> Workload | None:
-    """The workload that a document describes, if it is one."""
-    pods = []
-    for spec, count, injected in _templates(document):
-        containers = [
-            Container(node, injected, release) for node in spec.get("containers")
-        ]
-        if containers:
-            pods.append(Pod(spec, containers, count))
-    return Workload(document, pods) if pods else None
-
-
-def _templates(document: Node) -> Iterator[tuple[Node, int, dict[str, str]]]:
-    kind, spec = document.get("kind").text, document.get("spec")
-    if kind == "Pod":
-        yield spec, 1, {}
-    elif kind in _TEMPLATED:
-        yield spec.get("template", "spec"), spec.get("replicas").number(1), {}
-    elif kind == "LeaderWorkerSet":
-        group = spec.get("leaderWorkerTemplate")
-        size, leader = group.get("size").number(1), group.get("leaderTemplate", "spec")
-        injected = {"LWS_GROUP_SIZE": str(size)}
-        yield leader, 1, injected
-        yield group.get("workerTemplate", "spec"), size - bool(leader), injected
-    elif kind in _RAY_SPECS:
-        cluster = document.get(*_RAY_SPECS[kind])
-        yield cluster.get("headGroupSpec", "template", "spec"), 1, {}
-        for group in cluster.get("workerGroupSpecs"):
-            count = max(group.get(key).number() for key in ("replicas", "minReplicas"))
-            if cluster.get("enableInTreeAutoscaling").is_true:
-                count = group.get("maxReplicas").number(1 << 20)
-            count *= group.get("numOfHosts").number(1)
-            yield group.get("template", "spec"), count, {}
 
 
 def _expand(node: Node, env: Mapping[str, Word]) -> Word:
