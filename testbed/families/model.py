@@ -26,6 +26,15 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.utils import prepare_kernel_block_sizes, select_common_block_size
 
+ENGINE_ARGS = {
+    "max_model_len": 16384,
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "distributed_executor_backend": "mp",
+    # It needs CUDA's virtual memory. The tests of the GPU runner cover it.
+    "enable_extensible_kv_cache": False,
+}
+
 
 def _group(rank: int, size: int) -> MagicMock:
     group = MagicMock(rank=rank, rank_in_group=rank, world_size=size)
@@ -75,6 +84,13 @@ def _build_draft(config: Any) -> Any:
 def _layer_configs(config: Any, stage: int) -> dict[str, Any]:
     with _on_stage(config, stage):
         return attn_utils.get_kv_cache_layer_configs(config)
+
+
+def specs_of(args: EngineArgs) -> dict[str, Any]:
+    """Each layer's spec on the first worker."""
+    config = args.create_engine_config()
+    _modules = _build(config, stage=0)
+    return {name: each.spec for name, each in _layer_configs(config, 0).items()}
 
 
 class FamilyWorker(Worker):
@@ -149,20 +165,11 @@ class FamilyModel:
 
     def __init__(self, family: Family, with_mtp: bool = False) -> None:
         self.folder = family.folder
-        self.engine_args = {
-            "max_model_len": 16384,
-            "skip_tokenizer_init": True,
-            "enforce_eager": True,
-            "distributed_executor_backend": "mp",
-            # It needs CUDA's virtual memory. The tests of the GPU runner cover it.
-            "enable_extensible_kv_cache": False,
-        }
+        self.engine_args = dict(ENGINE_ARGS)
         args = self.engine_args | {
             "speculative_config": dict(MTP) if with_mtp else None
         }
-        config = EngineArgs(str(self.folder), **args).create_engine_config()
-        _modules = _build(config, stage=0)
-        self.whole = {name: c.spec for name, c in _layer_configs(config, 0).items()}
+        self.whole = specs_of(EngineArgs(str(self.folder), **args))
 
     def adjust(self, config: Any) -> None:
         """The family's own `config.json` says it all."""

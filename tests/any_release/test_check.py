@@ -51,10 +51,11 @@ def test_the_shape_of_a_model(kind):
     folder = str(models.generated(kind).path)
     ours, real = read_model(folder), ModelConfig(folder, skip_tokenizer_init=True)
     halves = 1 if real.use_mla else 2
-    assert (ours.is_mla, ours.head_values) == (
+    (cache,) = ours.caches(ours.layers.index(ATTENTION))
+    assert (ours.is_mla, cache.values) == (
         real.use_mla,
         halves * real.get_head_size(),
     )
-    assert ours.kv_heads == (1 if real.use_mla else real.get_total_num_kv_heads())
+    assert cache.heads == (1 if real.use_mla else real.get_total_num_kv_heads())
     assert ours.has_state == real.is_hybrid
     assert ours.layers.count(ATTENTION) == HYBRIDS.get(kind, 6)

@@ -5,13 +5,68 @@ import json
 import pytest
 
 LLAMA = {
+    "model_type": "llama",
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
     "num_key_value_heads": 8,
     "hidden_size": 8192,
 }
-MLA = LLAMA | {"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
-HYBRID = LLAMA | {"num_hidden_layers": 6, "hybrid_override_pattern": "M*--M*"}
+
+
+def like(model_type, layers, base=LLAMA, **fields):
+    return base | {"model_type": model_type, "num_hidden_layers": layers} | fields
+
+
+MLA = like("deepseek_v3", 61, kv_lora_rank=512, qk_rope_head_dim=64)
+HYBRID = like("nemotron_h", 6, hybrid_override_pattern="M*--M*")
+KIMI_K3 = like(
+    "kimi_linear",
+    93,
+    MLA,
+    linear_attn_config={"kda_layers": [n for n in range(1, 93) if n % 4]},
+)
+GEMMA_4 = like(
+    "gemma4_text",
+    30,
+    head_dim=256,
+    layer_types=(["sliding_attention"] * 5 + ["full_attention"]) * 5,
+    attention_k_eq_v=True,
+    num_global_key_value_heads=2,
+    global_head_dim=512,
+)
+MIMO = like(
+    "mimo_v2_flash",
+    48,
+    hybrid_layer_pattern=[0] * 9 + [1] * 39,
+    num_key_value_heads=4,
+    swa_num_key_value_heads=8,
+    head_dim=192,
+    swa_head_dim=192,
+    v_head_dim=128,
+    swa_v_head_dim=128,
+)
+NEMOTRON_SUPER = like(
+    "nemotron-nas",
+    80,
+    num_key_value_heads=None,
+    block_configs=[
+        {"attention": {"no_op": not group, "n_heads_in_group": group}}
+        for group in [8] * 49 + [None] * 31
+    ],
+)
+DEEPSEEK_V4 = like(
+    "deepseek_v4",
+    3,
+    head_dim=512,
+    qk_rope_head_dim=64,
+    index_head_dim=128,
+    compress_ratios=[0, 4, 128],
+)
+MINIMAX_M3 = like(
+    "minimax_m3_vl_text",
+    2,
+    sparse_attention_config={"sparse_attention_freq": [0, 1], "sparse_index_dim": 128},
+)
 LAYER = 2 * 8 * 128 * 2
 
 
@@ -53,6 +108,15 @@ def test_the_drawing(check):
         (HYBRID, "1x3", [], 2 * LAYER),
         (LLAMA | {"attn_layer_indices": [9, 18, 27]}, "1x3", [], 3 * LAYER),
         ({"model_type": "gemma3_text", "num_hidden_layers": 34}, "1x1", [], 34 * LAYER),
+        (LLAMA, "8x1x4", ["--kv-cache-dtype=fp8_e5m2"], 40 * LAYER),
+        (KIMI_K3, "1x1", [], 27_648),
+        (NEMOTRON_SUPER, "1x1", [], 200_704),
+        (MIMO, "1x1", [], 222_720),
+        (GEMMA_4, "1x1", [], 225_280),
+        (like("deepseek_v32", 61, MLA, index_head_dim=128), "1x1", [], 78_324),
+        (like("glm_moe_dsa", 78, MLA, index_head_dim=128), "1x1", [], 100_152),
+        (DEEPSEEK_V4, "1x1", [], round(3 * 584 + (584 + 132) / 4 + 584 / 128)),
+        (MINIMAX_M3, "1x1", [], 2 * LAYER + 256),
     ],
 )
 def test_bytes_per_token(check, config, decode, args, expected):
@@ -83,11 +147,38 @@ def test_a_stage_without_kv_reads_nothing(check):
             "divides 2880",
         ),
         (HYBRID, "1x1", "1x1", "0.10.2", "Mamba"),
+        (DEEPSEEK_V4, "1x2", "1x1", "0.35.0", "only packed layouts"),
+        (KIMI_K3, "2x1", "4x1", "0.35.0", "one TP size"),
+        (GEMMA_4, "2x1", "4x1", "0.35.0", "one TP size"),
     ],
 )
 def test_unsupported_pairs(check, config, prefill, decode, release, says):
     status, report = check(config, prefill, decode, "--vllm", release)
     assert status == 1 and not report["supported"] and says in report["reason"]
+    assert report["verdict"] == "unsupported"
+
+
+@pytest.mark.parametrize(
+    ("config", "args", "says"),
+    [
+        (like("whisper", 32), [], "model type 'whisper'"),
+        ({"model_type": "clip"}, [], "model type 'clip'"),
+        (like(None, 32), [], "no model_type"),
+        (LLAMA | {"architectures": ["LlamaModel"]}, [], "'LlamaModel'"),
+        (LLAMA, ["--kv-cache-dtype=nvfp4"], "dtype nvfp4"),
+        (GEMMA_4, ["--vllm=0.10.2"], "newer than that release"),
+    ],
+)
+def test_what_is_not_understood_is_unknown(check, config, args, says):
+    status, report = check(config, "1x2", "2x1", *args)
+    assert (status, report["verdict"], report["supported"]) == (1, "unknown", False)
+    assert says in report["reason"]
+
+
+def test_a_repeated_layout(check, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        check(LLAMA, "1x2", "2x1", "--prefill=3x1")
+    assert "once each" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -98,6 +189,9 @@ def test_unsupported_pairs(check, config, prefill, decode, release, says):
         (LLAMA, "1x1", ["--vllm=0.20.0"], "unsupported-version"),
         (LLAMA, "1x1", ["--vllm=new"], "bad-version"),
         ([], "1x1", [], "bad-model"),
+        (LLAMA | {"hidden_size": None}, "1x1", [], "bad-model"),
+        (LLAMA | {"num_hidden_layers": None}, "1x1", [], "bad-model"),
+        (MIMO | {"hybrid_layer_pattern": [0]}, "1x1", [], "bad-model"),
         (LLAMA | {"num_hidden_layers": "80"}, "1x1", [], "bad-model"),
         (LLAMA | {"num_hidden_layers": 10**9}, "1x1", [], "bad-model"),
     ],

@@ -36,8 +36,6 @@ def test_the_table_is_true(trials):
         # The largest blocks are equal, but belong to different layers.
         ("Hopper", Case("Gemma 4 26B", "2x1", "8x1", "push")),
         ("Hopper", Case("Gemma 4 31B", "8x1", "16x1", "pull")),
-        ("Hopper", Case("Kimi K3", "4x2", "6x1", "pull")),
-        ("Blackwell", Case("Kimi K3", "8x1", "3x2", "push")),
     ],
 )
 def test_beyond_the_table(gpu, case):

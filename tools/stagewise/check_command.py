@@ -6,6 +6,7 @@ import string
 from dataclasses import asdict
 from typing import Any
 
+from stagewise.check.caches import AFTER_0_10, ITEM_BYTES
 from stagewise.errors import StagewiseError
 from stagewise.series import default_home
 
@@ -16,12 +17,18 @@ examples:
   helm template . | stagewise check - --vllm 0.36.0
   stagewise check --model ./Llama-3.1-70B --prefill 2x2 --decode 1x3
 
-exit status: 0 no errors; 1 an error was found, the pair is not supported, or the
-input cannot be read; 2 wrong usage"""
+exit status: 0 no errors; 1 an error was found, the pair is not known to be supported,
+or the input cannot be read; 2 wrong usage"""
 
 # By release, the variables without which NIXL refuses a model with Mamba state.
 _STATE_NEEDS = {"0.35.0": ["VLLM_SSM_CONV_STATE_LAYOUT=DS"]}
-_ITEM_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "fp8": 1, "float32": 4}
+_OTHER_DTYPES = """
+    fp8_inc nvfp4_ds_mla turboquant_k8v4 turboquant_4bit_nc turboquant_k3v4_nc
+    turboquant_3bit_nc octave_k3v4 octave_k3v3 octave_k3v3_compact ultraquant_4bit
+    int4_per_token_head int8_per_token_head fp8_per_token_head nvfp4 nvfp4_4over6
+    mxfp4_mla nvfp4_swa_fp8 nvfp4_4over6_swa_fp8
+"""
+DTYPES = [*ITEM_BYTES, *_OTHER_DTYPES.split()]
 _Result = tuple[int, dict[str, Any], str]
 
 
@@ -43,12 +50,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "partitions are checked against its layers",
     )
     for side in ("prefill", "decode"):
-        add(f"--{side}", metavar="TPxPP", help="a layout, such as 2x2 or 1x3:10,12,10")
+        add(
+            f"--{side}",
+            action="append",
+            metavar="TPxPP",
+            help="a layout, such as 2x2, 1x3:10,12,10, or 1x2x8 with DP 8",
+        )
     add(
         "--kv-cache-dtype",
-        choices=_ITEM_BYTES,
+        choices=DTYPES,
+        metavar="DTYPE",
         default="auto",
-        help="for the bytes per token (default: auto, 16 bits)",
+        help="as for vllm serve (default: auto, 16 bits)",
     )
 
 
@@ -60,6 +73,10 @@ def run(args: argparse.Namespace) -> _Result:
                 "bad-version", f"{args.vllm!r} is not a release. Write it as 0.36.0."
             )
         args.vllm = match[1]
+    if len(args.prefill or ()) > 1 or len(args.decode or ()) > 1:
+        raise argparse.ArgumentError(
+            None, "give --prefill and --decode once each; run it again for another pair"
+        )
     if args.files and not (args.prefill or args.decode):
         return _check_files(args)
     if args.model and args.prefill and args.decode and not args.files:
@@ -74,7 +91,7 @@ def _check_files(args: argparse.Namespace) -> _Result:
     from stagewise.check.model import read_model
 
     model = read_model(args.model) if args.model else None
-    layers = len(model.layers) if model else None
+    layers = len(model.layers) if model and model.layers else None
     engines, findings = check_manifests(args.files, args.vllm, layers, model)
     errors = sum(each.severity == "error" for each in findings)
     lines = [
@@ -111,9 +128,23 @@ def _check_pair(args: argparse.Namespace) -> _Result:
 
     home, release = default_home(), Release(args.vllm, is_stock=False)
     version = load_series(home, release.version or release.like).version
-    sides = {side: Layout.parse(getattr(args, side)) for side in ("prefill", "decode")}
-    model, item_bytes = read_model(args.model), _ITEM_BYTES[args.kv_cache_dtype]
+    sides = {
+        "prefill": Layout.parse(*args.prefill),
+        "decode": Layout.parse(*args.decode),
+    }
+    model, item_bytes = read_model(args.model), ITEM_BYTES.get(args.kv_cache_dtype, 0)
     document: dict[str, Any] = {"vllm": version, "supported": False, "reason": None}
+    reason = model.why_unknown
+    if not reason and release.is_old and model.config.model_type in AFTER_0_10:
+        reason = "This model type is newer than that release."
+    if not reason and not item_bytes:
+        reason = f"No test has moved pages of the dtype {args.kv_cache_dtype}."
+    if reason:
+        text = (
+            f"Unknown on patched vLLM {version}. {reason} Start both engines, and run "
+            "`stagewise verify` on them."
+        )
+        return 1, document | {"verdict": "unknown", "reason": reason}, text
     try:
         prefill, decode = sides.values()
         reads = plan_pair(
@@ -121,7 +152,7 @@ def _check_pair(args: argparse.Namespace) -> _Result:
         )
     except ValueError as error:
         text = f"Not supported on patched vLLM {version}. {error}"
-        return 1, document | {"reason": str(error)}, text
+        return 1, document | {"verdict": "unsupported", "reason": str(error)}, text
 
     total = sum(read.bytes_per_token for read in reads)
     lines = [f"Supported on patched vLLM {version}. The stage of each layer:", ""]
@@ -144,7 +175,8 @@ def _check_pair(args: argparse.Namespace) -> _Result:
     )
     if model.has_window and not release.is_old:
         lines.append("Layers with a window send only the tokens inside it.")
-    document |= {"supported": True, "bytes_per_token": total, "needs": needs}
+    document |= {"supported": True, "verdict": "supported"}
+    document |= {"bytes_per_token": total, "needs": needs}
     return 0, document | {"reads": [asdict(read) for read in reads]}, "\n".join(lines)
 
 

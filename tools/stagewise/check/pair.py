@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stagewise.check.model import ATTENTION, NOTHING, Model
+from stagewise.check.model import STATE, Model
 from stagewise.errors import StagewiseError
 from stagewise.series import overlay_folder
 
@@ -25,16 +25,20 @@ class Layout:
 
     @classmethod
     def parse(cls, text: str) -> "Layout":
-        """Read `TPxPP` or `TPxPP:layers,per,stage`."""
+        """Read `TPxPP` or `TPxPPxDP`, and after a colon the layers of each stage.
+
+        Each data parallel rank is an engine of its own, so DP changes no plan.
+        """
         size = r"([1-9]\d{0,3})"
-        pattern = rf"{size}[xX×]{size}(?::(\d{{1,5}}(?:,\d{{1,5}})*))?"
+        sizes = rf"{size}[xX×]{size}(?:[xX×]{size})?"
+        pattern = rf"{sizes}(?::(\d{{1,5}}(?:,\d{{1,5}})*))?"
         if not (match := re.fullmatch(pattern, "".join(text.split()))):
             raise StagewiseError(
                 "bad-layout",
-                f"{text!r} is not a layout. Write TPxPP, such as 2x2, or add the "
-                "layers of each stage: 1x3:10,12,10.",
+                f"{text!r} is not a layout. Write TPxPP or TPxPPxDP, such as 2x2, or "
+                "add the layers of each stage: 1x3:10,12,10.",
             )
-        counts = tuple(map(int, match[3].split(","))) if match[3] else ()
+        counts = tuple(map(int, match[4].split(","))) if match[4] else ()
         return cls(int(match[1]), int(match[2]), counts)
 
     def stages(self, layers: int) -> list[range]:
@@ -87,11 +91,14 @@ def plan_pair(
     def engine(module: str, function: str) -> Any:
         return engine_function(home, is_old, module, function)
 
+    caches = [model.caches(layer) for layer in range(len(model.layers))]
+    counts = sorted({cache.heads for layer in caches for cache in layer} or {1})
     for tp in (prefill.tp, decode.tp):
-        if model.heads % tp or max(tp, model.kv_heads) % min(tp, model.kv_heads):
+        sizes = [each for each in model.split_over_ranks.items() if each[1] % tp]
+        sizes += [("its KV heads", n) for n in counts if max(tp, n) % min(tp, n)]
+        for name, size in sizes:
             raise ValueError(
-                f"TP {tp} cannot split {model.heads} attention heads with "
-                f"{model.kv_heads} KV heads. Choose a TP that divides them."
+                f"TP {tp} cannot split {size} ({name}). Choose a TP that divides it."
             )
     for side in (prefill, decode):
         if model.split_over_workers % (side.tp * side.pp):
@@ -104,23 +111,40 @@ def plan_pair(
                 "On 0.10.2 a model with Mamba layers cannot use a connector."
             )
         rule = engine("kv_connector/v1/nixl_peer_check", "check_decode_tp")
-        rule(decode.tp, prefill.tp, model.kv_heads)
+        rule(decode.tp, prefill.tp, counts[0])
     elif version == "0.35.0":
         # Later series pair any two sizes, unless the peer is stock.
         engine("layouts/layout_rules", "check_tp_sizes")(decode.tp, prefill.tp)
+        _check_on_0_35(model, prefill, decode)
 
     sources, targets = (
-        [{i for i in stage if model.layers[i] != NOTHING} for stage in stages]
+        [
+            {i for i in stage if caches[i] or model.layers[i] == STATE}
+            for stage in stages
+        ]
         for stages in (side.stages(len(model.layers)) for side in (prefill, decode))
     )
     module = "stage_overlap" if is_old else "layouts/stage_overlap"
     overlapping = engine(module, "overlapping_stages")
-    # Ranks beyond the number of KV heads each read a copy.
-    layer_bytes = max(model.kv_heads, decode.tp) * model.head_values * item_bytes
     reads = []
     for target, wanted in enumerate(targets):
         for source in overlapping(wanted, sources):
             layers = sorted(wanted & sources[source])
-            size = layer_bytes * sum(model.layers[i] == ATTENTION for i in layers)
-            reads.append(Read(target, source, layers, size))
+            read = [cache for layer in layers for cache in caches[layer]]
+            size = sum(each.bytes_per_token(decode.tp, item_bytes) for each in read)
+            reads.append(Read(target, source, layers, round(size)))
     return reads
+
+
+def _check_on_0_35(model: Model, prefill: Layout, decode: Layout) -> None:
+    if model.is_only_packed and max(prefill.pp, decode.pp) > 1:
+        raise ValueError(
+            "This model allows only packed layouts, with which NIXL refuses stages. "
+            "Use PP 1, or vLLM 0.36.0."
+        )
+    follows_tp = model.has_state or model.config.model_type == "gemma4_text"
+    if follows_tp and prefill.tp != decode.tp:
+        raise ValueError(
+            "This model's block sizes follow from TP, and unequal ones do not pair. "
+            "Use one TP size on both sides, or vLLM 0.36.0."
+        )
