@@ -13,7 +13,7 @@ from testbed.cache import CHECKOUT, VLLM_VERSION, SetupError, progress
 
 _REQUIREMENTS = CHECKOUT / "requirements"
 # The files whose image tags name the newest release.
-_TAGGED = ["Dockerfile", "deploy/kubernetes/*.yaml"]
+_TAGGED = ["Dockerfile", "deploy/compose.yaml", "deploy/kubernetes/*.yaml"]
 
 
 def add():

@@ -13,6 +13,8 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
+      # The tests need 25 GB, which is more than a hosted runner has free.
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:

@@ -1,4 +1,6 @@
 # InfiniStore and Redis, run by AIBrix's controller, for the two engines with a store.
+# Copy the two images of AIBrix's samples/kvcache/infinistore/kvcache.yaml to your
+# registry. The controller passes --hint-gid-index, which InfiniStore 0.2.35 rejects.
 apiVersion: orchestration.aibrix.ai/v1alpha1
 kind: KVCache
 metadata:
@@ -9,13 +11,13 @@ metadata:
     infinistore.kvcache.orchestration.aibrix.ai/link-type: IB
 spec:
   cache:
-    image: aibrix/infinistore:20250502
+    image: infinistore:v0.2.42-20250506
     replicas: 2
     resources:
       # The server takes nine tenths of this memory at once.
       limits: {cpu: "8", memory: 64Gi, rdma/ib: "1"}
   watcher:
-    image: aibrix/kvcache-watcher:nightly
+    image: kvcache-watcher:v0.3.0
   metadata:
     redis:
       runtime:

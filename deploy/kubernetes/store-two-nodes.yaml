@@ -45,6 +45,17 @@ spec:
                   - {name: gcs-server, containerPort: 6379}
                   - {name: dashboard, containerPort: 8265}
                   - {name: serve, containerPort: 8000}
+                # Without probes, KubeRay adds ones that need wget, which the image lacks.
+                startupProbe:
+                  httpGet: {path: /health, port: 8000}
+                  periodSeconds: 10
+                  failureThreshold: 360
+                readinessProbe:
+                  httpGet: {path: /health, port: 8000}
+                livenessProbe: &raylet
+                  httpGet: {path: /api/local_raylet_healthz, port: 52365}
+                  timeoutSeconds: 5
+                  failureThreshold: 60
                 resources:
                   limits: {cpu: "32", memory: 512Gi, nvidia.com/gpu: "8", rdma/ib: "1"}
                 securityContext:
@@ -72,6 +83,8 @@ spec:
                   image: vllm-stagewise:v0.36.0-store
                   command: [bash, -c]
                   args: ['ulimit -n 65536; eval "$KUBERAY_GEN_RAY_START_CMD"']
+                  readinessProbe: *raylet
+                  livenessProbe: *raylet
                   resources:
                     limits: {cpu: "32", memory: 512Gi, nvidia.com/gpu: "8", rdma/ib: "1"}
                   securityContext:

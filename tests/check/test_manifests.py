@@ -441,10 +441,19 @@ def test_many_engines_on_the_hosts_network_get_a_warning_each(stagewise, tmp_pat
 
 
 def test_our_own_manifests(stagewise):
-    status, report = stagewise("check", *CHECKOUT.glob("deploy/kubernetes/*.yaml"))
+    status, report = stagewise("check", *CHECKOUT.glob("deploy/**/*.yaml"))
     assert (status, report["findings"]) == (0, [])
     layouts = sorted((engine["tp"], engine["pp"]) for engine in report["engines"])
-    assert layouts == [(2, 2), (2, 2), (2, 8), (4, 1)]
+    assert layouts == [(2, 2)] * 4 + [(2, 8), (4, 1)] + [(8, 2)] * 4
+
+
+def test_our_ray_pods_leave_no_probe_to_kuberay():
+    """Those that it would add run wget, which the image lacks."""
+    text = (CHECKOUT / "deploy/kubernetes/store-two-nodes.yaml").read_text()
+    cluster = next(yaml.safe_load_all(text))["spec"]["template"]["spec"]
+    for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
+        (ray,) = group["template"]["spec"]["containers"]
+        assert "httpGet" in ray["livenessProbe"] and "httpGet" in ray["readinessProbe"]
 
 
 def test_anchors_and_merge_keys(stagewise, tmp_path):

@@ -64,4 +64,4 @@ def test_the_installed_command_patches_its_own_environment(repository, tmp_path,
         assert refusal.returncode == 1 and "pip install" in refusal.stderr
         shutil.rmtree(next(site.glob("vllm-0*")))
         run(*install, package)
-        assert "4 vLLM command(s), 0 error(s)" in run(*check)
+        assert "8 vLLM command(s), 0 error(s)" in run(*check)
