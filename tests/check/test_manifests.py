@@ -441,7 +441,8 @@ def test_many_engines_on_the_hosts_network_get_a_warning_each(stagewise, tmp_pat
 
 
 def test_our_own_manifests(stagewise):
-    status, report = stagewise("check", *CHECKOUT.glob("deploy/**/*.yaml"))
+    files = CHECKOUT / "deploy/compose.yaml", *CHECKOUT.glob("deploy/kubernetes/*")
+    status, report = stagewise("check", *files)
     assert (status, report["findings"]) == (0, [])
     layouts = sorted((engine["tp"], engine["pp"]) for engine in report["engines"])
     assert layouts == [(2, 2)] * 4 + [(2, 8), (4, 1)] + [(8, 2)] * 4

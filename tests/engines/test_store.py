@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed import pairs, reuse, store
+from testbed import monitoring, pairs, reuse, store
 from testbed.engines import wait_until
 
 OTHERS = ("1x1", "4x1", "1x3:1,4,1")
@@ -66,3 +66,5 @@ def test_beside_nixl_with_aibrixs_defaults(launch, folder):
     pairs.assert_pair_works(producer, consumer)
     assert producer.counter("aibrix_chunk_hits", tier="l1")
     assert not producer.counter("aibrix_errors") + consumer.counter("aibrix_errors")
+    # These engines have both connectors, and so all that the alerts and dashboard use.
+    assert monitoring.named() - monitoring.exported(consumer.url) == set()
