@@ -31,7 +31,10 @@ class Config:
         """The first of these fields that is set. It must be positive."""
         value = next((self.fields[key] for key in keys if self.get(key)), default)
         if type(value) is not int or value < 1:
-            raise self.fault(f"its config.json gives no positive {keys[0]}")
+            found = "missing" if not value else repr(value)[:40]
+            raise self.fault(
+                f"its {keys[0]} is {found}, and must be a positive integer"
+            )
         return value
 
     def part(self, key: str) -> "Config":
