@@ -110,9 +110,10 @@ def test_the_wrong_blocks(verify, engines):
 
 
 def test_a_decoder_that_silently_recomputes(verify, engines):
+    """It is the second of two, and every pair is tried."""
     with meddler(engines[1], lambda body: body.pop("kv_transfer_params")) as url:
-        assert verify(decode=url) == (1, "pass fail fail")
-    assert "recomputed" in verify.report
+        assert verify("--decode", url) == (1, "pass pass pass pass fail fail")
+    assert "recomputed" in verify.report and url.partition("//")[2] in verify.report
 
 
 @slow

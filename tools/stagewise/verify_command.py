@@ -1,6 +1,7 @@
 """`stagewise verify`: its arguments and its output."""
 
 import argparse
+import itertools
 import os
 import time
 from dataclasses import asdict
@@ -29,7 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     for role in ("prefill", "decode"):
         parser.add_argument(
-            f"--{role}", required=True, metavar="URL", help=f"the {role} engine itself"
+            f"--{role}",
+            required=True,
+            action="extend",
+            nargs="+",
+            metavar="URL",
+            help=f"each {role} engine itself; every pair is proved",
         )
     parser.add_argument(
         "--tolerance",
@@ -42,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_positive,
         default=55,
         metavar="SECONDS",
-        help="for the whole run (default: 55)",
+        help="for each pair (default: 55)",
     )
 
 
@@ -60,21 +66,37 @@ def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
             "bad-key",
             f"{KEY_VARIABLE} is not one line of ASCII. Set it to the key alone.",
         )
+    pairs = list(itertools.product(args.prefill, args.decode))
+    checks: list[dict[str, str]] = []
+    lines = []
     with Console(stderr=True).status("Connecting") as progress:
-        prefill, decode = (
-            Server(role, getattr(args, role), key, start + args.timeout)
-            for role in ("prefill", "decode")
-        )
-        checks = prove(prefill, decode, args.tolerance, progress.update)
 
-    results = {check.result for check in checks}
-    status, verdict = 0, "The pair works"
+        def connect(role: str, url: str, begun: float) -> Server:
+            return Server(role, url, key, begun + args.timeout)
+
+        # A wrong URL shows before any pair is tried.
+        for role in ("prefill", "decode") if len(pairs) > 1 else ():
+            for url in getattr(args, role):
+                connect(role, url, time.monotonic())
+        for urls in pairs:
+            begun = time.monotonic()
+            prefill = connect("prefill", urls[0], begun)
+            decode = connect("decode", urls[1], begun)
+            found = prove(prefill, decode, args.tolerance, progress.update)
+            names = {"prefill": prefill.address, "decode": decode.address}
+            checks += (asdict(check) | names for check in found)
+            if len(pairs) > 1:
+                lines.append(f"From {prefill.address} to {decode.address}:")
+            rows = [(check.name, check.result, check.detail) for check in found]
+            lines.append(table(("Check", "Result", ""), rows))
+
+    results = {check["result"] for check in checks}
+    every, one = ("Every pair", "A pair") if len(pairs) > 1 else ("The pair",) * 2
+    status, verdict = 0, f"{every} works"
     if FAIL in results:
-        status, verdict = 1, "The pair does not work"
+        status, verdict = 1, f"{one} does not work"
     elif UNKNOWN in results:
-        status, verdict = EXIT_UNKNOWN, "The pair is not proved"
+        status, verdict = EXIT_UNKNOWN, f"{one} is not proved"
     seconds = round(time.monotonic() - start, 1)
-    rows = [(check.name, check.result, check.detail) for check in checks]
-    text = f"{table(('Check', 'Result', ''), rows)}\n{verdict} ({seconds} s)."
-    checked = [asdict(check) for check in checks]
-    return status, {"model": decode.model, "checks": checked, "seconds": seconds}, text
+    text = "\n".join([*lines, f"{verdict} ({seconds} s)."])
+    return status, {"model": decode.model, "checks": checks, "seconds": seconds}, text

@@ -30,7 +30,8 @@ class Server:
             raise StagewiseError(
                 "bad-url", f"--{role} is no URL: {error}. Write it as http://host:8000."
             ) from None
-        self._name = f"the {role} engine at {address.netloc.decode()}"
+        self.address = address.netloc.decode()
+        self._name = f"the {role} engine at {self.address}"
         self._client = httpx.Client(
             base_url=address.copy_with(
                 path=address.path.rstrip("/").removesuffix("/v1")
