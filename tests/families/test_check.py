@@ -10,9 +10,9 @@ from typing import get_args
 import pytest
 
 from stagewise.check import caches
+from stagewise.check.dtypes import DTYPES, ITEM_BYTES
 from stagewise.check.model import read_model
 from stagewise.check.pair import Layout, plan_pair
-from stagewise.check_command import DTYPES
 from testbed import sandbox
 from testbed.cache import CHECKOUT
 from testbed.families.shapes import FAMILIES, Family
@@ -114,7 +114,7 @@ def test_against_the_class(build, tmp_path, name, tp, dtype):
     (tmp_path / "config.json").write_text(json.dumps(real["config"]))
     model = read_model(str(tmp_path))
     assert model.why_unknown is None
-    count, item_bytes = len(model.layers), caches.ITEM_BYTES[dtype]
+    count, item_bytes = len(model.layers), ITEM_BYTES[dtype]
     arguments = CHECKOUT, False, model, Layout(1, 1), Layout(tp, 1), item_bytes
     if "error" in real:
         print(real["error"])

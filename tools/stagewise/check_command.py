@@ -6,7 +6,7 @@ import string
 from dataclasses import asdict
 from typing import Any
 
-from stagewise.check.caches import AFTER_0_10, ITEM_BYTES
+from stagewise.check.dtypes import DTYPES, ITEM_BYTES
 from stagewise.errors import StagewiseError
 from stagewise.series import default_home
 
@@ -22,13 +22,6 @@ or the input cannot be read; 2 wrong usage"""
 
 # By release, the variables without which NIXL refuses a model with Mamba state.
 _STATE_NEEDS = {"0.35.0": ["VLLM_SSM_CONV_STATE_LAYOUT=DS"]}
-_OTHER_DTYPES = """
-    fp8_inc nvfp4_ds_mla turboquant_k8v4 turboquant_4bit_nc turboquant_k3v4_nc
-    turboquant_3bit_nc octave_k3v4 octave_k3v3 octave_k3v3_compact ultraquant_4bit
-    int4_per_token_head int8_per_token_head fp8_per_token_head nvfp4 nvfp4_4over6
-    mxfp4_mla nvfp4_swa_fp8 nvfp4_4over6_swa_fp8
-"""
-DTYPES = [*ITEM_BYTES, *_OTHER_DTYPES.split()]
 _Result = tuple[int, dict[str, Any], str]
 
 
@@ -120,6 +113,7 @@ def _check_files(args: argparse.Namespace) -> _Result:
 
 
 def _check_pair(args: argparse.Namespace) -> _Result:
+    from stagewise.check.caches import AFTER_0_10
     from stagewise.check.model import read_model
     from stagewise.check.pair import Layout, plan_pair
     from stagewise.check.release import Release

@@ -8,12 +8,6 @@ from dataclasses import dataclass
 
 from stagewise.check.model_config import Config
 
-# The bytes of a number, by `--kv-cache-dtype`. Other dtypes have pages of their own.
-ITEM_BYTES = {
-    **dict.fromkeys(["auto", "bfloat16", "float16"], 2),
-    **dict.fromkeys(["fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"], 1),
-    "float32": 4,
-}
 # Scales are 32 bits for each 128 numbers in FP8, and 8 bits for each 32 in MXFP4.
 _FP8, _MXFP4 = 1 + 4 / 128, 1 / 2 + 1 / 32
 
