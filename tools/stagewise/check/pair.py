@@ -96,7 +96,8 @@ def plan_pair(
     for tp in (prefill.tp, decode.tp):
         sizes = [each for each in model.split_over_ranks.items() if each[1] % tp]
         sizes += [("its KV heads", n) for n in counts if max(tp, n) % min(tp, n)]
-        for name, size in sizes:
+        if sizes:
+            name, size = sizes[0]
             raise ValueError(
                 f"TP {tp} cannot split {size} ({name}). Choose a TP that divides it."
             )
