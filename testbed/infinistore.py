@@ -14,6 +14,14 @@ from testbed.engines import free_port, stop_process_tree, wait_until
 from testbed.guest_files import ADDRESS
 
 CLUSTER_KEY = "kvcache_nodes"
+# InfiniStore 0.2.35, the last on PyPI, does not know this flag.
+GID_HINT = "--hint-gid-index=7"
+
+
+def controller_arguments(port, manage_port, link_type, gib):
+    """What AIBrix's controller passes to a server."""
+    ports = [f"--service-port={port}", f"--manage-port={manage_port}"]
+    return [*ports, f"--link-type={link_type}", GID_HINT, f"--prealloc-size={gib}"]
 
 
 class Server:
@@ -24,11 +32,11 @@ class Server:
         self.start()
 
     def start(self):
+        args = controller_arguments(self.port, self._manage_port, "Ethernet", 1)
+        args.remove(GID_HINT)
         self._pid = self.machine.spawn(
             guest_files.server_environment() / "bin/infinistore",
-            *(f"--service-port={self.port}", f"--manage-port={self._manage_port}"),
-            *(f"--dev-name={guest_files.DEVICE}", "--link-type=Ethernet"),
-            *("--prealloc-size=1", "--minimal-allocate-size=16", "--log-level=error"),
+            *(*args, f"--dev-name={guest_files.DEVICE}", "--log-level=error"),
         )
 
     def signal(self, name):

@@ -49,7 +49,7 @@ def router(producers, consumers, logs, policy=None):
 
 
 @contextlib.contextmanager
-def meddler(engine, change=None, key=None):
+def meddler(engine, change=None, key=None, change_reply=bytes):
     """Passes requests on after `change(body)`, if they have the key. Yields its URL."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -69,7 +69,7 @@ def meddler(engine, change=None, key=None):
                 )
                 self.send_response(reply.status_code)
                 self.end_headers()
-                self.wfile.write(reply.content)
+                self.wfile.write(change_reply(reply.content))
 
         do_GET = do_POST = relay
 

@@ -1,6 +1,7 @@
 # InfiniStore and Redis, run by AIBrix's controller, for the two engines with a store.
 # Copy the two images of AIBrix's samples/kvcache/infinistore/kvcache.yaml to your
 # registry. The controller passes --hint-gid-index, which InfiniStore 0.2.35 rejects.
+# It names no RDMA card, and the server's default is mlx5_1.
 apiVersion: orchestration.aibrix.ai/v1alpha1
 kind: KVCache
 metadata:

@@ -52,7 +52,13 @@ def test_refusals(stagewise, tmp_path, content, says):
 
 
 @pytest.mark.parametrize(
-    "args", [["check"], ["check", "--model", "m"], ["export"], ["verify"], ["rebase"]]
+    "args",
+    [
+        *(["check"], ["check", "--model", "m"], ["export"], ["rebase"], ["verify"]),
+        ["verify", "--prefill", "a"],
+        ["verify", "--store", "a", "a"],
+        ["verify", "--router", "a", "--decode", "b"],
+    ],
 )
 def test_wrong_usage(args):
     with pytest.raises(SystemExit, match="2"):

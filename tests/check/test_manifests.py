@@ -355,6 +355,18 @@ CASES = {
         ]
     },
     "pair": (legs("-tp 2 --block-size 64", "-tp 3 --block-size 16"), ""),
+    **{
+        f"pair-blocks-{flag}": (
+            legs(f"--block-size 64 {flag}", f"--block-size 16 {flag}"),
+            expected,
+        )
+        for flag, expected in [
+            ("--attention-backend=flashinfer", ""),
+            ("--attention-backend=ROCM_ATTN", "pair-layout"),
+            ("--kv-cache-dtype=fp8", ""),
+            ("--kv-cache-dtype=nvfp4", "pair-layout"),
+        ]
+    },
     "pair-tp": (legs("-tp 2", "-tp 3", SEALED), "PAIR-LAYOUT"),
     "pair-blocks": (legs("--block-size 64", "--block-size 16", SEALED), "PAIR-LAYOUT"),
     "pair-larger-blocks": (legs("--block-size 16", "--block-size 64", SEALED), ""),

@@ -51,6 +51,18 @@ def test_engine_logs_the_digest_once(engine):
     assert single.log.count("stagewise patch set: ") == 1, "no digest is logged"
     assert f"stagewise patch set: {trees.series().digest}\n" in single.log
     assert requests.get(f"{single.url}/version").json() == {"version": VLLM_VERSION}
+    assert single.metric("patch_set_info", digest=trees.series().digest) == 1
+
+
+def test_a_reply_says_how_much_kv_was_received(engine):
+    (single,) = engine("1x1")
+    case, ask = single.model.cases[-2], {"vllm_xargs": {"report_kv_received": 1}}
+    said = single.complete(case.prompt, **ask)["kv_transfer_params"]
+    assert said == {"num_received_tokens": 0}, "the reply has no count"
+    assert single.complete(case.prompt)["kv_transfer_params"] is None
+    reply = pairs.disaggregate(*engine("2x2"), single, case.prompt, **ask)
+    count = reply["kv_transfer_params"]["num_received_tokens"]
+    assert pairs.is_right(reply, case) and 0 <= len(case.prompt) - count <= 1
 
 
 def test_a_consumer_that_computes_counts_no_kv_as_received(engine):

@@ -1,15 +1,15 @@
 """`stagewise verify` and vllm-router, on a pair with pipeline stages on both sides."""
 
 import copy
-import random
 import time
 
 import pytest
 
 from stagewise.verify import proof
-from testbed import pairs
+from testbed import pairs, trees
 from testbed.engines import free_port, wait_until
 from testbed.proxy import meddler, router
+from tests.engines.verifying import run_verify
 
 slow = pytest.mark.slow
 # Short, so that what a broken pair leaves behind is soon gone.
@@ -28,47 +28,98 @@ def engines(launch_shared):
 def verify(stagewise, engines, monkeypatch):
     """Gives the exit status, and each check's result or else the error's code."""
     producer, consumer = engines
-    random.seed(0)
     monkeypatch.setattr(proof, "RELEASE_SECONDS", 3)
     wait_until(lambda: not producer.metric("kv_cache_usage_perc"), "leases to end")
 
     def verify(*args, prefill=producer.url, decode=consumer.url):
-        status, report = stagewise(
-            "verify", "--prefill", prefill, "--decode", decode, *args
-        )
-        verify.report = str(report)
-        if "error" in report:
-            return status, report["error"]["code"]
-        return status, " ".join(check["result"] for check in report["checks"])
+        said = run_verify(stagewise, "--prefill", prefill, "--decode", decode, *args)
+        verify.report = said.report
+        return said[:2]
 
     return verify
 
 
-def assert_the_router_works(producer, consumer, tmp_path):
+def assert_the_router_works(stagewise, producer, consumer, logs):
     cases, received = producer.model.cases, consumer.tokens_received
-    with router([producer.url], [consumer.url], tmp_path) as url:
+    with router([producer.url], [consumer.url], logs) as url:
         front = copy.copy(consumer)
         front.url = url
         pairs.assert_answers(front.complete, cases)
-    least = sum(len(case.prompt) - 1 for case in cases)
-    wait_until(lambda: consumer.tokens_received - received >= least, "transferred KV")
-    pairs.assert_released(producer)
+        least = sum(len(case.prompt) - 1 for case in cases)
+        wait_until(lambda: consumer.tokens_received - received >= least, "KV")
+        assert run_verify(stagewise, "--router", url)[:2] == (0, "pass pass")
+        pairs.assert_released(producer)
+        mistaken = run_verify(stagewise, "--prefill", url, "--decode", url)
+        assert mistaken.status == 1 and "--router" in mistaken.report
+
+    fault = None
+    with (
+        meddler(producer, lambda body: fault(body, "prefill")) as prefill,
+        meddler(consumer, lambda body: fault(body, "decode")) as decode,
+        router([prefill], [decode], logs) as url,
+    ):
+        for fault, expected in ROUTED_FAULTS:
+            said = run_verify(stagewise, "--router", url)
+            assert said[:2] == expected, (fault.__name__, said.report)
 
 
-def test_behind_the_router(engines, tmp_path):
-    assert_the_router_works(*engines, tmp_path)
+def other_kv(body, leg):
+    """Both legs agree on the prompt, so this stands for KV that no check catches."""
+    body["prompt"][:-1] = [token + 1 for token in body["prompt"][:-1]]
 
 
-@slow
-def test_push_behind_the_router_which_sets_no_transfer_id(launch, tmp_path):
-    """It writes the parameters itself, without the `pp_size` of a producer."""
-    producer, consumer = (launch(layout, mode="push") for layout in ("1x2", "1x3"))
-    assert_the_router_works(producer.wait(), consumer.wait(), tmp_path)
+def no_count(body, leg):
+    body.pop("vllm_xargs", None)
+
+
+def unlike_prompts(body, leg):
+    """The decoder must not use such a prefill."""
+    if leg == "prefill":
+        body["prompt"][0] += 1
+
+
+def refusing(body, leg):
+    if leg == "decode":
+        body["max_tokens"] = -1
+
+
+ROUTED_FAULTS = [
+    (other_kv, (1, "fail pass")),
+    (no_count, (3, "pass unknown")),
+    (unlike_prompts, (1, "pass fail")),
+    (refusing, (1, "fail")),
+]
 
 
 def test_a_healthy_pair(verify, engines):
     assert verify(prefill=f"{engines[0].url}/v1/") == (0, "pass pass pass")
     assert not engines[1].counter("nixl_failures")
+    assert "'warnings': []" in verify.report
+
+
+def test_engines_with_other_patch_sets(verify, engines):
+    def relabel(reply):
+        return reply.replace(trees.series().digest.encode(), b"0123abcd")
+
+    with meddler(engines[1], change_reply=relabel) as url:
+        assert verify(decode=url) == (0, "pass pass pass")
+    assert f"has {trees.series().digest}; the decode engine" in verify.report
+    assert "has 0123abcd" in verify.report
+
+
+def test_another_model(verify):
+    assert verify("--model=other") == (1, "no-such-model")
+
+
+def test_the_router_in_pull_mode(stagewise, engines, tmp_path):
+    assert_the_router_works(stagewise, *engines, tmp_path)
+
+
+@slow
+def test_the_router_in_push_mode(stagewise, launch, tmp_path):
+    """It writes the parameters itself, with no `transfer_id` and no `pp_size`."""
+    producer, consumer = (launch(layout, mode="push") for layout in ("1x2", "1x3"))
+    assert_the_router_works(stagewise, producer.wait(), consumer.wait(), tmp_path)
 
 
 def test_the_api_key(verify, engines, monkeypatch):

@@ -20,10 +20,10 @@ def test_stock_and_patched_engines_feed_each_other(launch, stagewise):
         (stock_producer, stock_consumer),
         (patched, stock_consumer),
     ]:
-        assert (
-            stagewise("verify", "--prefill", prefill.url, "--decode", decode.url)[0]
-            == 0
-        )
+        urls = "--prefill", prefill.url, "--decode", decode.url
+        status, report = stagewise("verify", *urls)
+        assert status == 0 and len(report["warnings"]) == 1 + (prefill is not patched)
+        assert all("publishes no patch set" in each for each in report["warnings"])
     assert "stagewise patch set" not in stock_producer.log + stock_consumer.log
 
 

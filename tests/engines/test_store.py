@@ -1,9 +1,14 @@
 """Full engines that share KV through a folder."""
 
+import shutil
+
 import pytest
 
+from stagewise.verify import store_proof
 from testbed import monitoring, pairs, reuse, store
 from testbed.engines import wait_until
+from testbed.proxy import meddler
+from tests.engines.verifying import run_verify
 
 OTHERS = ("1x1", "4x1", "1x3:1,4,1")
 
@@ -46,7 +51,7 @@ def test_other_layouts_reuse_the_store(launch, folder, env, kind):
     reuse.assert_loads(writer, case)
 
 
-def test_beside_nixl_with_aibrixs_defaults(launch, folder):
+def test_beside_nixl_with_aibrixs_defaults(launch, folder, stagewise, monkeypatch):
     """The L1 is on and a chunk is 256 tokens. P and D share a cache as well."""
     names = "NixlConnector", "AIBrixOffloadingConnectorV1Type3"
     both = [{"kv_connector": name, "kv_role": "kv_both"} for name in names]
@@ -68,3 +73,10 @@ def test_beside_nixl_with_aibrixs_defaults(launch, folder):
     assert not producer.counter("aibrix_errors") + consumer.counter("aibrix_errors")
     # These engines have both connectors, and so all that the alerts and dashboard use.
     assert monitoring.named() - monitoring.exported(consumer.url) == set()
+
+    urls = "--store", producer.url, consumer.url
+    assert run_verify(stagewise, *urls)[:2] == (0, "pass pass pass pass")
+    monkeypatch.setattr(store_proof, "STORE_SECONDS", 2)
+    with meddler(consumer, lambda _: shutil.rmtree(folder, True)) as url:
+        said = run_verify(stagewise, "--store", producer.url, url)
+    assert said[:2] == (1, "pass fail pass pass") and "one L2" in said.report

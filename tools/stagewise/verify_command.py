@@ -4,17 +4,21 @@ import argparse
 import itertools
 import os
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from stagewise.errors import StagewiseError
 
 EXIT_UNKNOWN = 3
+_FLAGS = "prefill", "decode", "router", "store"
 
-SUMMARY = "prove that a running prefill and decode pair works"
+SUMMARY = "prove that a running prefill and decode pair, or a shared store, works"
 EPILOG = """\
-example:
+examples:
   VLLM_API_KEY=... stagewise verify --prefill http://p:8000 --decode http://d:8000
+  stagewise verify --router http://router:9000
+  stagewise verify --store http://a:8000 http://b:8000
 
 exit status: 0 proved; 1 a check failed, or an engine cannot be used; 2 wrong usage;
 3 nothing failed, but a check could not tell"""
@@ -28,15 +32,21 @@ def _positive(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    for role in ("prefill", "decode"):
+    for role, text in (
+        ("prefill", "each prefill engine itself; every pair is proved"),
+        ("decode", "each decode engine itself"),
+        ("store", "two engines or more; each must load what each other one stored"),
+    ):
         parser.add_argument(
             f"--{role}",
-            required=True,
             action="extend",
             nargs="+",
+            default=[],
             metavar="URL",
-            help=f"each {role} engine itself; every pair is proved",
+            help=text,
         )
+    parser.add_argument("--router", metavar="URL", help="a router in front of pairs")
+    parser.add_argument("--model", help="the model to ask for (default: the first)")
     parser.add_argument(
         "--tolerance",
         type=_positive,
@@ -52,13 +62,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _sides(args: argparse.Namespace) -> list[dict[str, tuple[str, str]]]:
+    """For each proof, the flag and the URL of each server, by its role in the JSON."""
+    given = {name for name in _FLAGS if getattr(args, name)}
+    if given == {"prefill", "decode"}:
+        return [
+            {"prefill": ("prefill", prefill), "decode": ("decode", decode)}
+            for prefill, decode in itertools.product(args.prefill, args.decode)
+        ]
+    if given == {"router"}:
+        return [{"router": ("router", args.router)}]
+    if given == {"store"} and len(urls := dict.fromkeys(args.store)) > 1:
+        return [
+            {"writer": ("store", writer), "reader": ("store", reader)}
+            for writer, reader in itertools.permutations(urls, 2)
+        ]
+    raise argparse.ArgumentError(
+        None, "give --prefill and --decode, or --router, or --store with two engines"
+    )
+
+
+def _patch_set_warnings(digests: dict[str, str | None]) -> list[str]:
+    """`digests` are by the name of each engine."""
+    warnings = [
+        f"{name} publishes no patch set. It is stock vLLM, has older patches, or has "
+        "no metrics."
+        for name, digest in digests.items()
+        if digest is None
+    ]
+    if len({*digests.values()} - {None}) > 1:
+        each = [f"{name} has {digest}" for name, digest in digests.items() if digest]
+        warnings.append(f"the patch sets differ: {'; '.join(each)}.")
+    return warnings
+
+
 def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
     """Run the command. Returns its exit status, JSON document and text."""
+    sides = _sides(args)
+
     from rich.console import Console
 
     from stagewise.display import table
-    from stagewise.verify.proof import FAIL, UNKNOWN, prove
+    from stagewise.verify.checks import FAIL, UNKNOWN, Check
+    from stagewise.verify.proof import prove
+    from stagewise.verify.router_proof import prove_router
     from stagewise.verify.server import KEY_VARIABLE, Server
+    from stagewise.verify.store_proof import prove_store
 
     start, key = time.monotonic(), os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
@@ -66,37 +115,42 @@ def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
             "bad-key",
             f"{KEY_VARIABLE} is not one line of ASCII. Set it to the key alone.",
         )
-    pairs = list(itertools.product(args.prefill, args.decode))
+    proof: Callable[..., list[Check]] = prove
+    every, one = ("Every pair", "A pair") if len(sides) > 1 else ("The pair",) * 2
+    if args.router:
+        proof, every, one = prove_router, *("The deployment",) * 2
+    elif args.store:
+        proof, every, one = prove_store, *("The store",) * 2
     checks: list[dict[str, str]] = []
     lines = []
     with Console(stderr=True).status("Connecting") as progress:
-
-        def connect(role: str, url: str, begun: float) -> Server:
-            return Server(role, url, key, begun + args.timeout)
-
         # A wrong URL shows before any pair is tried.
-        for role in ("prefill", "decode") if len(pairs) > 1 else ():
-            for url in getattr(args, role):
-                connect(role, url, time.monotonic())
-        for urls in pairs:
-            begun = time.monotonic()
-            prefill = connect("prefill", urls[0], begun)
-            decode = connect("decode", urls[1], begun)
-            found = prove(prefill, decode, args.tolerance, progress.update)
-            names = {"prefill": prefill.address, "decode": decode.address}
+        servers = {
+            where: Server(*where, key, start + args.timeout, args.model)
+            for where in dict.fromkeys(w for side in sides for w in side.values())
+        }
+        engines = [] if args.router else servers.values()
+        warnings = _patch_set_warnings({e.name: e.patch_set() for e in engines})
+        for side in sides:
+            used = [servers[where] for where in side.values()]
+            for server in used:
+                server.deadline = time.monotonic() + args.timeout
+            found = proof(*used, args.tolerance, progress.update)
+            names = {role: server.address for role, server in zip(side, used)}
             checks += (asdict(check) | names for check in found)
-            if len(pairs) > 1:
-                lines.append(f"From {prefill.address} to {decode.address}:")
+            if len(sides) > 1:
+                lines.append(f"From {' to '.join(names.values())}:")
             rows = [(check.name, check.result, check.detail) for check in found]
             lines.append(table(("Check", "Result", ""), rows))
 
     results = {check["result"] for check in checks}
-    every, one = ("Every pair", "A pair") if len(pairs) > 1 else ("The pair",) * 2
     status, verdict = 0, f"{every} works"
     if FAIL in results:
         status, verdict = 1, f"{one} does not work"
     elif UNKNOWN in results:
         status, verdict = EXIT_UNKNOWN, f"{one} is not proved"
     seconds = round(time.monotonic() - start, 1)
+    lines += (f"Warning: {warning}" for warning in warnings)
+    document = {"model": used[-1].model, "checks": checks, "warnings": warnings}
     text = "\n".join([*lines, f"{verdict} ({seconds} s)."])
-    return status, {"model": decode.model, "checks": checks, "seconds": seconds}, text
+    return status, document | {"seconds": seconds}, text

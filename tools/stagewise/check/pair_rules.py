@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from stagewise.check.dtypes import ITEM_BYTES
 from stagewise.check.engines import Engine
 from stagewise.check.findings import Finding, Word, finding
 from stagewise.check.model import Model
@@ -201,10 +202,30 @@ def _layout_faults(prefill: Engine, decode: Engine, pushes: bool) -> Iterator[_F
                 cure = f"Choose sizes that do, {_UPGRADE}."
                 yield _Fault("pair-layout", at, cause, cure, release.is_exact)
     theirs, ours = (each.size("--block-size", 0) for each in (prefill, decode))
-    if not (theirs and ours) or theirs == ours or both_can:
+    if not (theirs and ours) or theirs == ours:
         return
-    if pushes or release.is_old or ours % theirs:
-        cause = f"its blocks hold {theirs} tokens, and this one's {ours}."
-        cure = f"Give both the same --block-size, {_UPGRADE}."
-        at = decode.value("--block-size")
-        yield _Fault("pair-layout", at, cause, cure, release.is_exact)
+    cause = f"its blocks hold {theirs} tokens, and this one's {ours}."
+    cure, at = "Give both the same --block-size", decode.value("--block-size")
+    needs_cut = pushes or release.is_old or ours % theirs
+    if not both_can:
+        if needs_cut:
+            cure = f"{cure}, {_UPGRADE}."
+            yield _Fault("pair-layout", at, cause, cure, release.is_exact)
+    elif what := _uncut(prefill) or _uncut(decode):
+        # Such blocks still pair if the kernels split both into pages of one size.
+        cause = f"{cause} Pages of {what} may not allow a cut."
+        yield _Fault("pair-layout", at, cause, f"{cure}.", is_certain=False)
+
+
+def _uncut(engine: Engine) -> str | None:
+    """The setting that keeps an engine's pages from being cut at any row, if any."""
+    dtype = engine.text("--kv-cache-dtype", "auto")
+    if dtype and dtype not in ITEM_BYTES:
+        return f"--kv-cache-dtype {dtype}"
+    is_row_backend = engine_function(
+        default_home(), False, "layouts/row_backends", "is_row_backend"
+    )
+    backend = (engine.text("--attention-backend") or "auto").upper()
+    if backend != "AUTO" and not is_row_backend(backend, on_cuda=True):
+        return f"--attention-backend {backend}"
+    return None

@@ -1,1 +1,1 @@
-"""What `stagewise verify` does: proves a live prefill and decode pair."""
+"""What `stagewise verify` does: proves live engines, their router or their store."""

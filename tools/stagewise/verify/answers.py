@@ -13,10 +13,15 @@ UNLISTED = 2.0
 
 @dataclass(frozen=True)
 class Answer:
-    """The tokens chosen, and at each step the logprobs of the likeliest ones."""
+    """The tokens chosen, and at each step the logprobs of the likeliest ones.
+
+    Attributes:
+        received: For how many of the prompt's tokens KV came, if the engine said.
+    """
 
     tokens: list[str]
     steps: list[dict[str, float]]
+    received: int | None = None
 
     @classmethod
     def of(cls, reply: Any) -> "Answer":
@@ -28,7 +33,8 @@ class Answer:
         ]
         if not (steps and all(steps) and logprobs["tokens"]):
             raise LookupError("logprobs")
-        return cls(list(logprobs["tokens"]), steps)
+        count = dict(reply.get("kv_transfer_params") or {}).get("num_received_tokens")
+        return cls(list(logprobs["tokens"]), steps, count and int(count))
 
 
 def distance(a: Answer, b: Answer) -> float:

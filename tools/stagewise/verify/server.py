@@ -1,5 +1,6 @@
-"""Talks to one vLLM server."""
+"""Talks to one vLLM server, or to a router."""
 
+import random
 import time
 from typing import Any
 
@@ -11,6 +12,9 @@ from stagewise.verify.answers import LISTED, Answer
 
 NEW_TOKENS = 8
 KEY_VARIABLE = "VLLM_API_KEY"
+# Taken for a router that does not say.
+_ROUTER_LENGTH = 512
+_PATCH_SET = "vllm:patch_set_info "
 
 
 class Refused(StagewiseError):
@@ -20,8 +24,16 @@ class Refused(StagewiseError):
 class Server:
     """A vLLM server, all of whose replies must come before one deadline."""
 
-    def __init__(self, role: str, url: str, key: str | None, deadline: float) -> None:
-        self._deadline, self.completions = deadline, 0
+    def __init__(
+        self,
+        role: str,
+        url: str,
+        key: str | None,
+        deadline: float,
+        model: str | None = None,
+    ) -> None:
+        """`model` is one of those that it serves, by default the first."""
+        self.deadline, self.completions, self._is_router = deadline, 0, role == "router"
         try:
             address = httpx.URL(url if "://" in url else f"http://{url}")
             if address.scheme not in ("http", "https") or not address.host:
@@ -31,7 +43,9 @@ class Server:
                 "bad-url", f"--{role} is no URL: {error}. Write it as http://host:8000."
             ) from None
         self.address = address.netloc.decode()
-        self._name = f"the {role} engine at {self.address}"
+        self.name = (
+            f"the {role}{'' if self._is_router else ' engine'} at {self.address}"
+        )
         self._client = httpx.Client(
             base_url=address.copy_with(
                 path=address.path.rstrip("/").removesuffix("/v1")
@@ -39,15 +53,25 @@ class Server:
             headers={"Authorization": f"Bearer {key}"} if key else {},
         )
         try:
-            card = self._json("GET", "/v1/models")["data"][0]
-            self.model, self.max_length = str(card["id"]), int(card["max_model_len"])
+            cards = {str(c["id"]): c for c in self._json("GET", "/v1/models")["data"]}
+            self.model = model or [*cards][0]
+            if self.model not in cards:
+                raise StagewiseError(
+                    "no-such-model",
+                    f"{self.name} does not serve {model}. Give --model one of: "
+                    f"{', '.join(cards)[:400]}.",
+                )
+            length = cards[self.model].get("max_model_len")
+            self.max_length = int(
+                (length or _ROUTER_LENGTH) if self._is_router else length
+            )
         except (LookupError, TypeError, ValueError):
             raise self._not_vllm("its list of models") from None
 
     @property
     def seconds_left(self) -> float:
         """Until the deadline."""
-        return self._deadline - time.monotonic()
+        return self.deadline - time.monotonic()
 
     def tokenize(self, text: str) -> list[int] | None:
         """The text's tokens, or None if the server has no tokenizer."""
@@ -63,14 +87,14 @@ class Server:
         # From 0.36.0 on, stock vLLM pushes nothing unless both legs have this.
         both = {"transfer_id": name}
         ask = both | {"do_remote_decode": True, "do_remote_prefill": False}
-        reply = self._complete(
-            prompt, name, 1, ask | {f"remote_{k}": None for k in remote}
-        )
+        unset = {f"remote_{k}": None for k in remote}
+        reply = self._complete(prompt, name, 1, kv_transfer_params=ask | unset)
         params = reply.get("kv_transfer_params") if isinstance(reply, dict) else None
         if not (params and isinstance(params, dict)):
             raise Refused(
                 "no-connector",
-                f"{self._name} offers no KV. Start it with a NIXL connector.",
+                f"{self.name} offers no KV. Start it with a NIXL connector. If it is a "
+                "router, name it with --router.",
             )
         return both | params
 
@@ -78,15 +102,40 @@ class Server:
         self, prompt: list[int], name: str, params: Any = None, length: int = NEW_TOKENS
     ) -> Answer:
         """A greedy answer. With `params`, it is the decode leg."""
+        more = {"vllm_xargs": {"report_kv_received": 1}} if self._is_router else {}
+        reply = self._complete(prompt, name, length, kv_transfer_params=params, **more)
         try:
-            return Answer.of(self._complete(prompt, name, length, params))
+            return Answer.of(reply)
         except (LookupError, TypeError, ValueError):
             raise self._not_vllm("its completion") from None
+
+    def write(
+        self, tokens: list[int], length: int, name: str
+    ) -> tuple[list[int], Answer]:
+        """A random text of these tokens, and the answer that is all but its first."""
+        # The penalty keeps one token from taking over. Logprobs are taken before it.
+        how = {"temperature": 2, "frequency_penalty": 0.2, "allowed_token_ids": tokens}
+        reply = self._complete(
+            tokens[:1], name, length, seed=random.getrandbits(31), **how
+        )
+        try:
+            answer = Answer.of(reply)
+            text = [
+                int(answer.tokens[i].removeprefix("token_id:")) for i in range(length)
+            ]
+        except (LookupError, TypeError, ValueError):
+            raise self._not_vllm("its completion") from None
+        return tokens[:1] + text, answer
+
+    def patch_set(self) -> str | None:
+        """The digest of its patches, if it publishes one."""
+        names = (name for name in self.metrics() if name.startswith(_PATCH_SET))
+        return " and ".join(sorted(n.removeprefix(_PATCH_SET) for n in names)) or None
 
     def metrics(self) -> dict[str, float]:
         """Its metrics, each summed over its labels. Empty if it has none.
 
-        One that has a `source` is also given for each, as `NAME SOURCE`.
+        One that has a `source` or a `digest` is also given for each, as `NAME VALUE`.
         """
         totals: dict[str, float] = {}
         try:
@@ -94,14 +143,14 @@ class Server:
                 self._call("GET", "/metrics").text
             ):
                 for sample in family.samples:
-                    by_source = f"{sample.name} {sample.labels.get('source')}"
-                    for name in (sample.name, by_source):
+                    label = sample.labels.get("source") or sample.labels.get("digest")
+                    for name in (sample.name, f"{sample.name} {label}"):
                         totals[name] = totals.get(name, 0) + sample.value
         except (Refused, ValueError):
             return {}
         return totals
 
-    def _complete(self, prompt: list[int], name: str, length: int, params: Any) -> Any:
+    def _complete(self, prompt: list[int], name: str, length: int, **more: Any) -> Any:
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -113,8 +162,7 @@ class Server:
             "return_tokens_as_token_ids": True,
             # No prefix cache may stand in for a transfer, or keep a decoy's KV.
             "cache_salt": name,
-            "kv_transfer_params": params,
-        }
+        } | more
         headers = {"X-Request-Id": name}
         reply = self._json("POST", "/v1/completions", json=body, headers=headers)
         self.completions += 1
@@ -133,31 +181,31 @@ class Server:
         except httpx.TimeoutException:
             raise StagewiseError(
                 "timeout",
-                f"{self._name} did not answer {path} in time. See its log for a "
+                f"{self.name} did not answer {path} in time. See its log for a "
                 "failed handshake. If it is only slow, raise --timeout.",
             ) from None
         except httpx.HTTPError as error:
             raise StagewiseError(
                 "unreachable",
-                f"cannot reach {self._name}: {error}. Check the URL and the engine.",
+                f"cannot reach {self.name}: {error}. Check the URL and the engine.",
             ) from None
         if reply.status_code in (401, 403):
             raise Refused(
                 "unauthorized",
-                f"{self._name} wants an API key. Set {KEY_VARIABLE} to it.",
+                f"{self.name} wants an API key. Set {KEY_VARIABLE} to it.",
             )
         if not reply.is_success:
             said = " ".join(reply.text.split())[:400]
             raise Refused(
                 "refused",
-                f"{self._name} answered {path} with {reply.status_code}: {said}. "
+                f"{self.name} answered {path} with {reply.status_code}: {said}. "
                 "See its log.",
             )
         return reply
 
     def _not_vllm(self, what: str) -> StagewiseError:
-        return StagewiseError(
-            "not-vllm",
-            f"{self._name} does not look like vLLM, by {what}. Name the engine "
-            "itself, not a router.",
-        )
+        cure = "Name the engine itself, or a router with --router."
+        if self._is_router:
+            cure = "It must pass on all fields of vLLM's completions API."
+        cause = f"{self.name} does not look like vLLM, by {what}."
+        return StagewiseError("not-vllm", f"{cause} {cure}")

@@ -13,37 +13,12 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.distributed.kv_transfer.layouts.row_backends import is_row_backend
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
 from vllm.v1.worker.utils import select_common_block_size
 
-# The backends that store a row as its K and then its V, or as MLA's latent vector.
-_BY_ROW = {
-    "CUTLASS_MLA",
-    "FLASHINFER",
-    "FLASHINFER_MLA",
-    "FLASHINFER_MLA_SPARSE",
-    "FLASHINFER_MLA_SPARSE_SM90",
-    "FLASHMLA",
-    "FLASHMLA_SPARSE",
-    "FLASH_ATTN",
-    "FLASH_ATTN_DIFFKV",
-    "FLASH_ATTN_MLA",
-    "FLASH_ATTN_MLA_SPARSE",
-    "FLASH_ATTN_MLA_SPARSE_FA4",
-    "FLEX_ATTENTION",
-    "ROCM_AITER_MLA",
-    "TOKENSPEED_MLA",
-    "TRITON_ATTN",
-    "TRITON_ATTN_DIFFKV",
-    "TRITON_FLASHINFER",
-    "TRITON_FLASH_ATTN",
-    "TRITON_MLA",
-    "XPU_ATTN",
-}
-# Other platforms have kernels of their own under these names.
-_BY_ROW_ON_CUDA = {"KPOOL_TAIL", "QWEN4_EXP_QSA_INDEXER", "QWEN4_EXP_QSA_TRITON"}
 # These differ from another backend only in how they read a page.
 _STORES_AS = {
     "DEEPSEEK_V41_CANDIDATE_INDEXER": "DEEPSEEK_V41_INDEXER",
@@ -118,9 +93,7 @@ def describe_page(
 
 
 def _stores_rows(name: str, spec: AttentionSpec) -> bool:
-    is_listed = name in _BY_ROW or (
-        name in _BY_ROW_ON_CUDA and current_platform.is_cuda()
-    )
+    is_listed = is_row_backend(name, current_platform.is_cuda())
     if not is_listed or spec.num_head_slots is not None:
         return False
     if isinstance(spec, MLAAttentionSpec) and spec.cache_dtype_str == "fp8_ds_mla":

@@ -1,0 +1,87 @@
+"""Verdicts, and those that more than one kind of proof gives."""
+
+import time
+from dataclasses import dataclass
+
+from stagewise.errors import StagewiseError
+from stagewise.verify.server import Server
+
+PASS, FAIL, UNKNOWN = "pass", "fail", "unknown"
+# An engine counts a request just after it has answered.
+COUNT_SECONDS = 2
+
+_RECEIVED = "vllm:prompt_tokens_by_source_total external_kv_transfer"
+_FINISHED, _RUNNING = "vllm:request_success_total", "vllm:num_requests_running"
+
+
+@dataclass(frozen=True)
+class Check:
+    """One verdict: `pass`, `fail`, or `unknown` if there was no way to tell."""
+
+    name: str
+    result: str
+    detail: str
+
+
+def unanswered(error: StagewiseError) -> Check:
+    """The verdict if a server refused a request or was late. Raises other errors."""
+    if error.code not in ("refused", "no-connector", "timeout"):
+        raise error
+    return Check("answers", FAIL, f"{str(error)[0].upper()}{str(error)[1:]}")
+
+
+def judge_answers(worst: float, length: int, tolerance: float, whose: str) -> Check:
+    """`worst` is the largest distance of an answer from that engine's own."""
+    detail = (
+        f"On prompts of up to {length} tokens, logprobs differ from the {whose}'s own "
+        f"by {worst:.2g}"
+    )
+    if worst <= tolerance:
+        return Check("answers", PASS, f"{detail} (limit {tolerance}).")
+    return Check(
+        "answers",
+        FAIL,
+        f"{detail}, more than {tolerance}. Give both engines the same model, dtype "
+        "and attention backend.",
+    )
+
+
+class Watch:
+    """Tells what an engine has counted since this was made."""
+
+    def __init__(self, server: Server) -> None:
+        self._server, self._asked = server, server.completions
+        self.before = server.metrics()
+
+    def saw_other_traffic(self, now: dict[str, float]) -> bool:
+        """Whether, by these later metrics, it has served anyone else."""
+        finished = now.get(_FINISHED, 0) - self.before.get(_FINISHED, 0)
+        ours = self._server.completions - self._asked
+        return bool(self.before.get(_RUNNING) or now.get(_RUNNING) or finished > ours)
+
+    def judge_received(self, name: str, who: str, least: int, if_less: str) -> Check:
+        """Whether it has skipped that many tokens, as another engine's KV came."""
+        if _RECEIVED not in self.before:
+            detail = f"The {who} has no /metrics. Drop --disable-log-stats."
+            return Check(name, UNKNOWN, detail)
+        deadline = time.monotonic() + COUNT_SECONDS
+        while True:
+            try:
+                now = self._server.metrics()
+            except StagewiseError as error:
+                return Check(name, UNKNOWN, f"Cannot read the count: {error}")
+            received = now.get(_RECEIVED, 0) - self.before[_RECEIVED]
+            if received >= least or time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+        if received < least:
+            return Check(name, FAIL, if_less)
+        if self.saw_other_traffic(now):
+            return Check(
+                name,
+                UNKNOWN,
+                f"Other requests use the {who}, so the KV that it received cannot be "
+                "told apart. Run it again with no traffic.",
+            )
+        detail = f"answered from {received:.0f} tokens of KV that it received"
+        return Check(name, PASS, f"The {who} {detail}.")
