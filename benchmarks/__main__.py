@@ -10,9 +10,9 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.results import Comparison, Result, Skipped
-from benchmarks.settings import MODEL_VARIABLE, PACKAGES_VARIABLE
+from benchmarks.settings import MODEL_VARIABLE, NO_GUEST_VARIABLE, PACKAGES_VARIABLE
 from stagewise.errors import StagewiseError
-from testbed import demo, provision, sandbox, trees
+from testbed import demo, guest_files, provision, sandbox, trees
 from testbed.cache import CHECKOUT, SetupError, progress
 
 NAMES = [
@@ -58,6 +58,14 @@ def _read(path: Path) -> Iterator[Result]:
         yield Skipped(**fields) if "reason" in fields else Comparison(**fields)
 
 
+def _why_no_guest() -> str:
+    try:
+        guest_files.prepare()
+    except SetupError as error:
+        return str(error)
+    return ""
+
+
 def _run_all(names: list[str], out: Path, is_trial: bool) -> bool:
     """Returns whether each ran to its end. A missed target is only a result."""
     out.mkdir(parents=True, exist_ok=True)
@@ -65,6 +73,7 @@ def _run_all(names: list[str], out: Path, is_trial: bool) -> bool:
     env = [
         f"{PACKAGES_VARIABLE}={provision.bench_packages()}",
         f"{MODEL_VARIABLE}={''.join(demo.download_model()) if needs_model else ''}",
+        f"{NO_GUEST_VARIABLE}={_why_no_guest() if 'store' in names else ''}",
         "VLLM_LOGGING_LEVEL=ERROR",
     ]
     tree, statuses = trees.patched_tree(), []

@@ -15,7 +15,7 @@ from benchmarks.remote import Remote
 from benchmarks.results import Comparison, Effort, Result, interleave
 from benchmarks.rig import TINY, Rig
 from benchmarks.settings import TMPFS
-from benchmarks.store import StoreRig
+from benchmarks.store_rigs import StoreRig
 from testbed.sim.engine import run_until
 from testbed.sim.pair import new_prompt
 

@@ -14,7 +14,7 @@ from install import RECORD, installer, run
 REQUIREMENTS = Path(__file__).with_name("store.txt")
 PIP = "pip==26.3.1"
 # What the connector's client process imports.
-CHECK = "import blake3, msgspec, aibrix_kvcache.l2.connectors.infinistore"
+CHECK = "import blake3, msgspec, xxhash, aibrix_kvcache.l2.connectors.infinistore"
 
 
 def add_system_packages(python: str) -> None:

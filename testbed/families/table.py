@@ -44,7 +44,7 @@ def _cured(case: Case, outcome: Outcome) -> tuple[str, Case] | None:
 
 
 def verdict(run: Callable[[Case], Outcome], case: Case) -> str:
-    """`yes`, `miss`, nothing, or the letter of the cure after which the case works."""
+    """`yes`, nothing, why the store misses, or the letter of a cure that works."""
     outcome, letter = run(case), ""
     if outcome.kind == "start-up" and "No valid attention backend" in outcome.message:
         return "-"
@@ -53,7 +53,9 @@ def verdict(run: Callable[[Case], Outcome], case: Case) -> str:
         outcome = run(case)
     if outcome.kind not in ("works", "missed"):
         return f"FAULT in {case}: {outcome}"
-    return "miss" if outcome.kind == "missed" else letter or "yes"
+    if outcome.kind == "missed":
+        return outcome.message or "miss"
+    return letter or "yes"
 
 
 def cases(family: str, column: str) -> list[Case]:

@@ -148,7 +148,8 @@ def _stored(case: Case, folder: str) -> Outcome:
             loaded.append(_judge(engine.submit(prompt, max_tokens=_NEW_TOKENS), engine))
             engine.settle()
             assert not engine.count("errors")
-    return Outcome("works" if loaded[1] else "missed")
+            has_state = engine.scheduler.kv_cache_config.has_mamba_layers
+    return Outcome("works") if loaded[1] else Outcome("missed", "state" * has_state)
 
 
 def run(case: Case) -> Outcome:

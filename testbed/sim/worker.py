@@ -1,6 +1,7 @@
 """One rank of a simulated engine."""
 
 import copy
+import functools
 import pickle
 from unittest.mock import patch
 
@@ -50,6 +51,14 @@ class Worker:
         own.compilation_config = copy.copy(config.compilation_config)
         own.compilation_config.static_forward_context = self.layers = {}
         self.load_model()
+
+    @functools.cached_property
+    def weights(self):
+        """The simulated layers use none, but the store looks whether they change."""
+        return torch.nn.ParameterList([torch.ones(300, 300), torch.ones(7)])
+
+    def get_model(self):
+        return self.weights
 
     def load_model(self):
         """Put this rank's layers into `self.layers`."""

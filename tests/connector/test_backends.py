@@ -49,3 +49,10 @@ def test_but_its_blocks_are_cut_between_its_pages(pair, mode):
     model = Model("FF", backend="NEW_ATTN", by_column=True, kernel_block=16)
     sides = {"block_size": 48}, {"block_size": 32}
     pair("1x2", "2x1", *sides, model=model, mode=mode).assert_serves(new_prompt(150))
+
+
+def test_which_backends_store_rows():
+    from vllm.distributed.kv_transfer.row_backends import is_row_backend
+
+    assert is_row_backend("TRITON_ATTN", on_cuda=False)
+    assert not is_row_backend("CPU_ATTN", on_cuda=False)

@@ -6,6 +6,7 @@ from msgspec import msgpack
 
 from testbed.sim.model import Model
 from testbed.sim.pair import new_prompt
+from vllm.config import KVTransferConfig
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
 JUNK = ["", "x", -1, 1.5, 2**62, True, [], [1], {"a": 1}, float("nan"), "\ud800"]
@@ -134,3 +135,9 @@ def test_a_token_count_that_is_too_low(pair, mode):
     reply = engines.decode(prefilled, remote_num_tokens=40)
     # A push has no checksum, but the proof holds for no other count.
     (engines.assert_failed if mode == "pull" else engines.assert_computed)(reply)
+
+
+def test_a_timeout_that_is_no_number():
+    config = KVTransferConfig(kv_connector_extra_config={"kv_transfer_timeout": "45s"})
+    with pytest.raises(ValueError, match="a positive number of seconds, not '45s'"):
+        config.get_transfer_timeout()

@@ -1,10 +1,18 @@
 """In a pool that has served many requests, a transfer still gets runs of blocks."""
 
+import copy
+
 import pytest
 
 from benchmarks.traffic import Replay, trace
+from testbed.sim.engine import SimEngine
 from testbed.sim.model import BLOCK_SIZE, Model
 from testbed.sim.pair import new_prompt
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import (
+    SimpleCPUOffloadConnector,
+)
 
 LAYERS, BLOCKS = 2, 128
 SIZES = {
@@ -45,3 +53,24 @@ def test_an_aged_pool_takes_few_descriptors(pair):
 def test_so_does_a_push_between_stages(pair):
     engines, _ = aged_pair(pair, "1x2", mode="push")
     assert 0 < descriptors_per_layer(engines) <= BLOCKS / 5
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_beside_lazy_offload_the_eviction_order_is_kept(is_lazy):
+    """That connector saves only the blocks at the head of the free queue."""
+    extra = {"lazy_offload": is_lazy, "cpu_bytes_to_use": 1 << 20}
+    with SimEngine(layout="1x1", **SIZES) as engine:
+        manager, config = engine.scheduler.kv_cache_manager, copy.copy(engine.config)
+        age(engine, "prefill")
+        config.kv_transfer_config = KVTransferConfig(kv_connector_extra_config=extra)
+        SimpleCPUOffloadConnector(
+            config, KVConnectorRole.SCHEDULER, engine.scheduler.kv_cache_config
+        ).bind_gpu_block_pool(manager.block_pool)
+        queue = manager.block_pool.free_block_queue.get_all_free_blocks()
+        head = [block.block_id for block in queue[:BLOCKS]]
+        reply = engine.submit(
+            new_prompt(BLOCKS * BLOCK_SIZE), {"do_remote_decode": True}
+        )
+        engine.step()
+        (ids,) = manager.get_block_ids(reply.id)
+        assert len(ids) >= 16 and (ids == head[: len(ids)]) == is_lazy

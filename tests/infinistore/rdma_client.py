@@ -11,12 +11,13 @@ from dataclasses import replace
 
 sys.path.append(sys.argv[1])
 
-from store_client.backends import rdma_device  # noqa: E402
-from store_client.messages import Part, Request, Setup  # noqa: E402
+from store_client.messages import Group, Part, Request, Setup  # noqa: E402
+from store_client.rdma import rdma_device  # noqa: E402
 from store_client.session import Session  # noqa: E402
 from store_client.settings import read_settings  # noqa: E402
+from store_client.tables import in_objects, table_of  # noqa: E402
 
-# Objects of a 70B model, in more than one batch, and one of another size.
+# Parts of a 70B model, in more than one batch or pack, and one of another size.
 SIZES = [128 << 10] * 40 + [5000]
 SLOT = sum(SIZES)
 PARTS = [
@@ -25,41 +26,51 @@ PARTS = [
 ]
 
 
+CONTENTS = b"".join(table_of(pack).data for pack in in_objects(PARTS))
+
+
+async def ask(session, op, name, slot=0):
+    return await session.serve(
+        Request(op, [name * 32], 600, slot=slot, contents=CONTENTS)
+    )
+
+
+async def in_format(version, settings, slots):
+    def session(device, parts=PARTS):
+        groups = [Group({version: parts})]
+        return Session(Setup(settings, (version,), device, SLOT, groups), slots)
+
+    # The second GPU, and so the second device of the list.
+    rdma, tcp = session(1), session(None)
+    a, b, c, d, short, long = (bytes([10 * version + i]) for i in range(6))
+    for name, writer, reader in [(a, rdma, rdma), (b, rdma, tcp), (c, tcp, rdma)]:
+        slots[SLOT : 2 * SLOT] = bytes(SLOT)
+        saved = await ask(writer, "save", name)
+        assert (await ask(rdma, "find", name)).done == [False]
+        assert (await ask(tcp, "mark", name)).done == [True]
+        for reply in saved, await ask(reader, "fetch", name, 1):
+            assert not reply.cause and reply.num_bytes > SLOT, reply
+        assert slots[SLOT : 2 * SLOT] == slots[:SLOT]
+    assert (await ask(rdma, "fetch", d, 2)).cause == "missing"
+    assert (await ask(rdma, "save", a)).num_bytes == 0
+
+    # An object that is shorter or longer than it should be.
+    first = PARTS[0].id if version == 1 else table_of(next(in_objects(PARTS))).id
+    for name, size in (short, 100), (long, 3 << 20):
+        await ask(tcp, "save", name)
+        other = Part(first, 0, (size,), (1,))
+        setup = Setup(settings, (1,), None, SLOT, [Group({1: [other]})])
+        await ask(Session(setup, slots), "save", name)
+        await ask(tcp, "mark", name)
+        reply = await ask(rdma, "fetch", name, 2)
+        assert reply.cause == "corrupt", reply
+
+
 async def main():
     settings, slots = read_settings(json.loads(sys.argv[2])), bytearray(3 * SLOT)
     slots[:SLOT] = os.urandom(SLOT)
-    # The second GPU, and so the second device of the list.
-    rdma = Session(Setup(settings, 1, SLOT, [PARTS]), slots)
-    tcp = Session(Setup(settings, None, SLOT, [PARTS]), slots)
-
-    async def ask(session, op, name, slot=0):
-        return await session.serve(Request(op, [name * 32], 600, slot=slot))
-
-    for name, writer, reader in [
-        (b"a", rdma, rdma),
-        (b"b", rdma, tcp),
-        (b"c", tcp, rdma),
-    ]:
-        slots[SLOT : 2 * SLOT] = bytes(SLOT)
-        for reply in (
-            await ask(writer, "save", name),
-            await ask(reader, "fetch", name, 1),
-        ):
-            assert not reply.cause and reply.num_bytes > SLOT, reply
-        assert slots[SLOT : 2 * SLOT] == slots[:SLOT]
-    assert (await ask(rdma, "fetch", b"d", 2)).cause == "missing"
-
-    assert (await ask(rdma, "find", b"a")).done == [False]
-    assert (await ask(tcp, "mark", b"a")).done == [True]
-    assert (await ask(rdma, "save", b"a")).num_bytes == 0
-
-    for size in (100, 200 << 10):
-        other = Part(PARTS[0].id, 0, (size,), (1,))
-        name = size.to_bytes(3, "big")[2:]
-        await ask(tcp, "save", name)
-        await ask(Session(Setup(settings, None, SLOT, [[other]]), slots), "save", name)
-        reply = await ask(rdma, "fetch", name, 2)
-        assert reply.cause == "corrupt", reply
+    for version in 1, 2:
+        await in_format(version, settings, slots)
 
     chosen = [rdma_device(settings, gpu) for gpu in range(3)]
     assert chosen == [("mlx5_0", 1), ("rxe0", 1), ("mlx5_0", 1)]

@@ -144,6 +144,37 @@ def test_a_frozen_server(servers, start):
     engine.assert_recovers()
 
 
+def test_a_frozen_server_pauses_no_other(servers, start, redis):
+    redis.start().publish(servers)
+    engine, held = start("1x2", redis), {0: [], 1: []}
+    while min(map(len, held.values())) < 3:
+        before = servers[0].num_objects
+        engine.serve(prompt := new_prompt(CHUNK + 1))
+        held[servers[0].num_objects == before].append(prompt)
+    reader = start("2x1", redis)
+    servers[0].signal("STOP")
+    try:
+        for frozen, healthy in zip(held[0], held[1]):
+            assert [reader.serve(frozen), reader.serve(healthy)] == [0, CHUNK]
+        assert reader.count("errors", "timeout") and reader.count(
+            "errors", "unavailable"
+        )
+    finally:
+        servers[0].signal("CONT")
+
+
+def test_a_chunk_is_few_objects_and_format_1_is_still_read(servers, start):
+    first = new_prompt(CHUNK + 1)
+    start("2x1", servers[0], L2_CACHE_FORMAT=1).serve(first)
+    # Three layers of four heads, and the marker.
+    assert servers[0].num_objects == 13
+    longer = new_prompt(2 * CHUNK + 1, start=first)
+    assert start("1x1", servers[0]).serve(longer) == CHUNK
+    # One for each head, the contents and the marker.
+    assert servers[0].num_objects == 13 + 6
+    assert start("4x3", servers[0]).serve(longer) == 2 * CHUNK
+
+
 def test_a_full_server(servers, start):
     engine, prompt = start("1x2", servers[1]), new_prompt(LENGTH)
     engine.serve(prompt)

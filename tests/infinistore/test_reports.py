@@ -1,6 +1,7 @@
 """The deployments of AIBrix's bug reports, over TCP."""
 
 import contextlib
+import hashlib
 
 import numpy
 import pytest
@@ -21,6 +22,24 @@ AS_REPORTED = {
 }
 
 
+def forge(connection, root):
+    """If the server has the chunk, gives its packs other KV and checksums to match."""
+
+    def key(name):
+        return f"{(root + name).hex()}aibrix_vllm1"
+
+    def read(name):
+        return bytes(connection.tcp_read_cache(key(name)))[: -store.TRAILER_BYTES]
+
+    if connection.check_exist(key(bytes(8))):
+        for table, rows in store.tables(read(read(bytes(8))[:8])):
+            pack = b"".join(store.record(root + id, bytes(size)) for id, size in rows)
+            data = numpy.frombuffer(pack, numpy.uint8)
+            name = hashlib.sha256(table).digest()[:8]
+            assert connection.check_exist(key(name))
+            connection.tcp_write_cache(key(name), data.ctypes.data, data.size)
+
+
 def test_tp4(launch, servers, tmp_path):
     """aibrix#1240, and then three other layouts."""
     with infinistore.Redis().start() as redis:
@@ -29,7 +48,7 @@ def test_tp4(launch, servers, tmp_path):
         args = ["--no-enable-chunked-prefill", "--max-num-batched-tokens=1024"]
         writer = launch("4x1", args=args, **options)
         readers = [launch(each, **options) for each in ("1x1", "2x2", "1x3:1,4,1")]
-        # Objects have the same names in any store, and a folder can list them.
+        # Chunks have the same roots in any store, and a folder can list them.
         env = store.on_disk(tmp_path, BLOCK_SIZE=reuse.CHUNK)
         reuse.assert_fills_the_store(launch("1x1", connector=reuse.AIBRIX, env=env))
         for reader in readers:
@@ -37,18 +56,14 @@ def test_tp4(launch, servers, tmp_path):
 
         reuse.assert_fills_the_store(writer)
         assert all(server.num_objects for server in servers)
-        assert sum(s.num_objects for s in servers) == len(store.files(tmp_path))
         for reader in readers:
             reuse.assert_reuses_the_store(reader)
 
         # The control: with other KV under a right checksum, the answer is wrong.
         for server in servers:
             with server.connect() as connection:
-                for file in store.objects(tmp_path):
-                    if connection.check_exist(key := f"{file.name}aibrix_vllm1"):
-                        store.forge(file)
-                        data = numpy.fromfile(file, numpy.uint8)
-                        connection.tcp_write_cache(key, data.ctypes.data, data.size)
+                for chunk in store.published(tmp_path):
+                    forge(connection, bytes.fromhex(chunk.name))
         case = writer.model.cases[-1]
         assert not pairs.is_right(readers[-1].complete(case.prompt), case)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from testbed import provision, trees
-from testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION, cached
+from testbed.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION, cached
 from testbed.system import require_programs, run
 from tests.packaging.buildah import Buildah
 
@@ -33,14 +33,25 @@ print(json.dumps({
 """
 # The engine's Python has no AIBrix, so only the client's can answer.
 STORE = """
-from vllm.distributed.kv_transfer.kv_connector.v1.aibrix import launch, link
+from vllm.distributed.kv_transfer.kv_connector.v1.aibrix import launch
 from vllm.distributed.kv_transfer.kv_connector.v1.aibrix.store_client import settings
-def use(name):
-    return settings.read_settings({"AIBRIX_KV_CACHE_OL_L2_CACHE_BACKEND": name})
-launch.get_launcher(use("infinistore"))
-store = link.StoreLink(link.Setup(use("shfs")))
-store.call(link.Request("mark", [b"a" * 32], 60))
-print(store.call(link.Request("find", [b"a" * 32, b"b" * 32], 60)).done)
+env = {"AIBRIX_KV_CACHE_OL_L2_CACHE_BACKEND": "infinistore"}
+launch.get_launcher(settings.read_settings(env))
+print("It starts.")
+"""
+FOLDER = """
+import os
+from vllm.distributed.kv_transfer.kv_connector.v1.aibrix import launch, link, metrics
+from vllm.distributed.kv_transfer.kv_connector.v1.aibrix.store_client import messages
+os.environ["AIBRIX_KV_CACHE_OL_L2_CACHE_BACKEND"] = "shfs"
+settings, slots = launch.usable_settings(), os.memfd_create("slots")
+os.write(slots, b"some" + bytes(4))
+group = messages.Group({2: [messages.Part(b"12345678", 0, (4,), (1,))]})
+setup = link.Setup(settings, (settings.format,), 0, 4, [group])
+store = link.StoreLink(setup, metrics.Tally(), slots)
+for op, slot in ("save", 0), ("mark", 0), ("fetch", 1):
+    store.call(link.Request(op, [b"a" * 32], 60, slot=slot, draft="a"))
+print(os.pread(slots, 4, 4))
 """
 
 
@@ -55,7 +66,7 @@ def debian():
 def dependencies():
     """All but what the Dockerfile adds, to be mounted and never copied."""
     lines = provision.REQUIREMENTS.read_text().splitlines()
-    added = ("ray=", "nixl", "aibrix", "infinistore")
+    added = ("ray=", "nixl", "aibrix", "infinistore", "xxhash")
     wanted = [line for line in lines if not line.startswith(added)]
 
     def build(folder):
@@ -120,6 +131,12 @@ def assert_whole(buildah, image, **versions):
 def test_the_image_is_patched_and_has_ray_and_nixl(buildah, image):
     assert_whole(buildah, image)
     assert "AIBRIX" not in str(buildah.config(image)["Env"])
+    if not SEALED:
+        container = buildah.container(image)
+        assert "b'some'" in buildah.run(container, "python3", "-c", FOLDER)
+        assert "0 of 1 chunks" in buildah.run(
+            container, "sh", "-c", "stagewise store verify ~/.kv_cache_ol/shfs"
+        )
 
 
 @pytest.mark.slow
@@ -141,7 +158,7 @@ def test_the_store_target(buildah, base):
     buildah.build(CHECKOUT, base, *target, f"--build-arg=STORE_PYTHON={python}")
     assert_whole(buildah, "localhost/store")
     output = buildah.run(buildah.container("localhost/store"), "python3", "-c", STORE)
-    assert output.splitlines()[-1] == "[True, False]"
+    assert "It starts." in output
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from stagewise import (
     edit_command,
     export_command,
     rebase_command,
+    store_command,
     verify_command,
 )
 from stagewise.errors import StagewiseError
@@ -21,6 +22,7 @@ _COMMANDS = {
     "apply": apply_command,
     "check": check_command,
     "verify": verify_command,
+    "store": store_command,
     "edit": edit_command,
     "export": export_command,
     "rebase": rebase_command,

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import pytest
 
@@ -27,3 +28,8 @@ def start(folder):
             return stack.enter_context(StoreEngine(model, layout, env, **options))
 
         yield start
+
+
+@pytest.fixture(params=[1, 2], ids="format-{}".format)
+def start_in_each_format(start, request):
+    return functools.partial(start, L2_CACHE_FORMAT=request.param)

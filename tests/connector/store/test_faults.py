@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,6 +16,7 @@ from testbed.sim.engine import run_until
 from testbed.sim.model import answer
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK
+from testbed.sim.worker import Worker
 
 LENGTH, WHOLE = 5 * CHUNK + 9, 5 * CHUNK
 # One chunk of the dense model on a worker at 1x1.
@@ -32,18 +35,24 @@ DAMAGE = {
     "evicted": ("missing", lambda file, other: file.unlink()),
     "truncated": ("corrupt", lambda file, other: os.truncate(file, 100)),
     "flipped": ("corrupt", flip_a_bit),
+    "table": (
+        "corrupt",
+        lambda file, other: file.write_bytes(b"x" + other.read_bytes()),
+    ),
     "swapped": ("corrupt", lambda file, other: file.write_bytes(other.read_bytes())),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damaged_objects_are_recomputed_and_replaced(start, folder, damage):
+def test_damage_is_recomputed_and_replaced(start_in_each_format, folder, damage):
     """Under the default policy, which fails a request whose load failed."""
     prompt, (cause, spoil) = new_prompt(LENGTH), DAMAGE[damage]
+    start = start_in_each_format
     start("2x2").serve(prompt)
-    # One object in each chunk, so that only one stage of the reader notices.
+    # One file in each chunk, so that not every stage of the reader notices.
     objects = store.objects(folder)
-    for file, other in zip(objects[::24], objects[1::24]):
+    step = len(objects) // 5
+    for file, other in zip(objects[::step], objects[1::step]):
         spoil(file, other)
     reader = start("1x3")
     assert reader.serve(prompt) == 0
@@ -51,19 +60,47 @@ def test_damaged_objects_are_recomputed_and_replaced(start, folder, damage):
     assert start("4x1").serve(prompt) == WHOLE
 
 
+def test_a_pack_of_another_chunk(start, folder):
+    """Its name and its table are right, so only its records can tell."""
+    prompt = new_prompt(2 * CHUNK + 1)
+    start("1x1").serve(prompt)
+    one, other = store.objects(folder)
+    one.write_bytes(other.read_bytes())
+    reader = start("1x1")
+    assert reader.serve(prompt) == 0 < reader.count("errors", "corrupt")
+
+
 def test_a_damaged_marker_is_a_miss(start, folder):
     prompt = new_prompt(CHUNK + 1)
-    start("1x1").serve(prompt)
-    flip_a_bit(*store.markers(folder), None)
+    start("1x1", L2_CACHE_FORMAT=1).serve(prompt)
+    flip_a_bit(*store.published(folder), None)
     assert [start("1x2").serve(prompt), start("2x1").serve(prompt)] == [0, CHUNK]
 
 
-def test_a_chunk_that_one_stage_failed_to_save_is_not_published(start, folder):
-    engine = start("1x2")
+def test_a_chunk_that_one_stage_failed_to_save_is_not_published(
+    start_in_each_format, folder
+):
+    engine = start_in_each_format("1x2")
     link = engine.half(engine.workers[1]).connector_worker.worker._link
     link.close()
     engine.serve(new_prompt(LENGTH))
-    assert store.objects(folder) and not store.markers(folder)
+    assert store.objects(folder) and not store.published(folder)
+
+
+def test_a_stage_that_saves_to_another_folder(start, folder, tmp_path, vllm_log):
+    def move(worker):
+        def warm_up():
+            spec = worker.connector._spec
+            spec.settings = replace(spec.settings, shfs_root=str(tmp_path / "local"))
+            Worker.compile_or_warm_up_model(worker)
+
+        if worker.stage:
+            worker.compile_or_warm_up_model = warm_up
+
+    engine = start("1x2", prepare=move)
+    engine.serve(new_prompt(LENGTH))
+    assert not store.files(folder) and not engine.count("chunks_stored")
+    assert "all nodes of this engine mount one folder" in vllm_log.text
 
 
 def test_down_at_start_up(start, folder, vllm_log):
@@ -95,7 +132,7 @@ for name in sys.argv[2:]:
 @pytest.mark.matrix
 def test_files_are_where_aibrix_puts_them(start, folder):
     """Stores in format 1 have been written through AIBrix's own back end too."""
-    start("2x2").serve(new_prompt(LENGTH))
+    start("2x2", L2_CACHE_FORMAT=1).serve(new_prompt(LENGTH))
     files = store.files(folder)
     assert len(files) == 5 * (24 + 1)
     # Not in this process, which as an engine must never import AIBrix.
@@ -115,7 +152,7 @@ def test_a_full_disk_is_still_read(start, folder):
     if not os.environ.get("STAGEWISE_TESTBED_ISOLATED"):
         pytest.skip("a small disk needs a mount namespace")
     folder.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-osize=600k", "tmpfs", folder], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-osize=400k", "tmpfs", folder], check=True)
     try:
         engine, first, second = start("1x2"), new_prompt(LENGTH), new_prompt(LENGTH)
         assert engine.serve(first) == engine.serve(second) == 0
@@ -144,6 +181,24 @@ def test_a_call_that_never_returns(start, who):
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
     engine.assert_recovers()
+
+
+@pytest.mark.parametrize("l1", [0, 1])
+def test_a_slot_is_not_used_while_a_killed_read_may_land_there(start, l1):
+    """A process that waits for a disk can outlast SIGKILL. A mock stands for one."""
+    prompt, other = new_prompt(CHUNK + 1), new_prompt(CHUNK + 1)
+    start("1x1").serve_all([prompt, other])
+    sizes = {"L1_CACHE_CAPACITY_GB": SLOT / 2**30, "extra": {"staging_bytes": 2 * SLOT}}
+    engine = start("1x1", L1_CACHE_ENABLED=l1, **sizes | QUICK)
+    link = engine.half(engine.workers[0]).connector_worker.worker._link
+    link._client.kill()
+    link._client = hung = Mock(**{"ask.side_effect": TimeoutError})
+    hung.has_exited.return_value = False
+    assert engine.serve(prompt) == 0
+    link._pauses.clear()
+    assert engine.serve(other) == 0
+    hung.has_exited.return_value = True
+    assert engine.serve(prompt) == CHUNK
 
 
 def test_clients_that_crash_are_replaced(start):

@@ -1,44 +1,25 @@
-"""Never a false hit, and the stored format."""
+"""Never a false hit."""
 
-import hashlib
-import json
 import shutil
-from pathlib import Path
+import threading
+from unittest.mock import DEFAULT, patch
 
 import pytest
 import torch
 from huggingface_hub import ResolvedRevision
-from safetensors.torch import save_file
 
 from testbed import store
 from testbed.sim.engine import run_until
 from testbed.sim.model import WRONG_TOKEN, Model
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK
+from tests.connector.store.checkpoints import MODEL, Checkpoint, weights
 from vllm.config import MultiModalConfig, WeightTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.aibrix import identity
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-MODEL = Model("FF", kv_heads=2)
 LENGTH, WHOLE = 2 * CHUNK + 1, 2 * CHUNK
-
-
-def weights(folder, changed=None):
-    """A folder with the model's configuration and 300 tensors, of which one differs."""
-    shutil.copytree(MODEL.folder, folder, dirs_exist_ok=True)
-    tensors = {str(i): torch.full((50, 50), i + (i == changed) / 8) for i in range(300)}
-    save_file(tensors, folder / "model.safetensors")
-    return folder
-
-
-class Checkpoint:
-    """A model in a folder of the test's."""
-
-    def __init__(self, folder, model=MODEL):
-        self.folder, self._model = folder, model
-
-    def __getattr__(self, name):
-        return getattr(self._model, name)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +110,26 @@ def test_an_adapter_that_is_replaced(start, tmp_path):
     assert hits(LoRARequest("remote", 2, "someone/adapter")) == [0, 0]
 
 
+def test_an_adapter_on_a_hung_disk_holds_up_no_other(start, tmp_path, monkeypatch):
+    def hang(path):
+        threads.add(threading.current_thread())
+        assert is_back.wait(60)
+        return times(path)
+
+    is_back, threads, times = threading.Event(), set(), identity.modification_times
+    monkeypatch.setattr(identity, "modification_times", hang)
+    engine = start("1x1", MODEL, L2_CACHE_PER_TOKEN_TIMEOUT_MS=1000 // CHUNK)
+    engine.executor.add_lora = lambda lora: True
+    lora = LoRARequest("sql", 1, str(weights(tmp_path / "adapter")))
+    engine.core.add_lora(lora)
+    prompt = new_prompt(LENGTH)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, WHOLE]
+    assert engine.serve(prompt, lora_request=lora) == 0
+    is_back.set()
+    assert [engine.serve(prompt, lora_request=lora) for _ in range(2)] == [0, WHOLE]
+    assert threads and threading.current_thread() not in threads
+
+
 def test_an_engine_that_takes_weight_updates_shares_nothing(start):
     prompt = new_prompt(LENGTH)
     start("1x1", MODEL, weight_transfer_config=WeightTransferConfig()).serve(prompt)
@@ -149,35 +150,74 @@ def test_images_that_are_numbered_and_not_hashed_are_not_stored(start, folder):
     assert [engine.serve(prompt) for _ in range(2)] == [0, WHOLE]
 
 
+def change_weights(engine, by):
+    with torch.no_grad():
+        engine.workers[-1].weights[0][150].add_(by)
+
+
 @pytest.mark.parametrize("l1", [0, 1])
-def test_nothing_from_before_a_reset_is_a_hit(start, l1):
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_new_weights_share_nothing_with_the_old(start, l1, when, vllm_log):
+    """They may be put in before the reset, or after it."""
     engine, prompt = start("1x2", MODEL, L1_CACHE_ENABLED=l1), new_prompt(LENGTH)
     engine.serve(prompt)
     reply = engine.submit(new_prompt(LENGTH), max_tokens=1)
     run_until(lambda: engine.manager._storing, engine)
+    change_weights(engine, when == "before")
     assert engine.scheduler.reset_connector_cache()
     run_until(lambda: reply.finish_reason, engine)
+    change_weights(engine, when == "after")
+    assert [engine.serve(prompt) for _ in range(2)] == [0, WHOLE]
+    engine.serve(own := new_prompt(LENGTH))
+    assert start("1x1", MODEL).serve(own) == 0
+    assert "The weights are not known to be those" in vllm_log.text
+
+    change_weights(engine, -1)
+    assert engine.scheduler.reset_connector_cache()
+    assert engine.serve(own) == WHOLE
+
+
+@pytest.mark.parametrize("nixl", [None, 0], ids=["alone", "beside-nixl"])
+def test_after_sleep_an_engine_shares_again(start, nixl):
+    engine, other = start("1x2", MODEL, nixl=nixl), start("2x1", MODEL)
+    theirs, ours = new_prompt(LENGTH), new_prompt(LENGTH)
+    other.serve(theirs)
+    # The simulated workers have no device.
+    device = dict.fromkeys(["collective_rpc", "sleep"], DEFAULT)
+    with patch.multiple(engine.executor, **device):
+        engine.core.sleep(level=1)
+    assert engine.manager._epoch
+    with patch.object(engine.executor, "wake_up"):
+        engine.core.wake_up()
+    assert [engine.serve(theirs), engine.serve(ours)] == [WHOLE, 0]
+    assert other.serve(ours) == WHOLE
+
+
+def test_a_reset_empties_the_l1(start):
+    engine = start("1x1", MODEL, L1_CACHE_ENABLED=1, L2_CACHE_BACKEND="")
+    engine.serve(prompt := new_prompt(LENGTH))
+    assert engine.scheduler.reset_connector_cache()
     assert [engine.serve(prompt) for _ in range(2)] == [0, WHOLE]
 
 
-def test_a_window_is_not_read_from_blocks_that_were_never_stored(start, folder):
+def test_a_window_is_not_read_from_blocks_that_were_never_stored(
+    start_in_each_format, folder
+):
     """VLLM stores the null block where a chunk reaches out of the window."""
     model, prompt = Model("SF", window=CHUNK + 32), new_prompt(4 * CHUNK + 1)
-    shorter = prompt[: 3 * CHUNK + 1]
+    shorter, start = prompt[: 3 * CHUNK + 1], start_in_each_format
     start("1x1", model).serve(shorter)
-    markers = store.markers(folder)
+    folder.rename(aside := folder.with_name("aside"))
 
     # It has the longer window in its prefix cache, and nothing before that.
     engine = start("1x1", model, enable_prefix_caching=True, max_num_batched_tokens=32)
     engine.serve(prompt)
-    for marker in store.markers(folder):
-        marker.unlink()
+    shutil.rmtree(folder)
     engine.manager._index._seen.clear()
     assert engine.serve(prompt) == 4 * CHUNK
-    empty_blocks = [file.read_bytes()[-24] for file in store.objects(folder)]
-    assert any(empty_blocks)
-    for marker in markers:
-        marker.write_bytes(store.sealed(bytes.fromhex(marker.name), b""))
+    assert any(file.read_bytes()[-24] for file in store.objects(folder))
+    shutil.copytree(folder, aside, dirs_exist_ok=True)
+    shutil.copytree(aside, folder, dirs_exist_ok=True)
 
     reader = start("1x1", model)
     assert reader.serve(shorter) == 0
@@ -194,21 +234,3 @@ def test_forged_objects_give_wrong_tokens(start, folder):
     reply = reader.submit(prompt)
     reader.settle()
     assert reply.tokens[0] == WRONG_TOKEN
-
-
-FORMAT_1 = Path(__file__).with_name("format-1.json")
-
-
-def test_format_1(start, folder, tmp_path):
-    """Every release writes, and so reads, these very names and bytes."""
-    found = {}
-    for pattern in ("FS", "LL", "MF"):
-        shape = Model(pattern, kv_heads=2, dim_first=True, backend="CPU_ATTN")
-        model = Checkpoint(weights(tmp_path / pattern), shape)
-        start("2x1", model).serve(list(range(1, CHUNK + 2)))
-    for file in store.files(folder):
-        data = file.read_bytes()
-        payload = data[: -store.TRAILER_BYTES]
-        assert data == store.sealed(bytes.fromhex(file.name), payload)
-        found[str(file.relative_to(folder))] = hashlib.sha256(data).hexdigest()[:16]
-    assert found == json.loads(FORMAT_1.read_text())

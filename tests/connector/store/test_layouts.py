@@ -1,6 +1,7 @@
 """What one layout stored is a hit, with the right bytes, for any other."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -63,9 +64,25 @@ def test_other_layouts_hit(start, kind):
 def test_what_ranks_share_is_written_once(start, folder, kind, heads):
     engine = start("4x2", MODELS[kind])
     engine.serve(new_prompt(LENGTH))
-    objects = store.objects(folder)
-    assert len(objects) == 5 * 6 * heads
-    assert engine.count("bytes", "write") == sum(f.stat().st_size for f in objects)
+    found = [each for pack in store.objects(folder) for each in store.records(pack)[1]]
+    assert len(found) == len({name for name, *_ in found}) == 5 * 6 * heads
+    size = sum(len(payload) + store.TRAILER_BYTES for _, payload, _ in found)
+    assert engine.count("bytes", "write") == size
+
+
+@pytest.mark.parametrize(("pattern", "kinds"), [("F" * 12, 1), ("SSSSSF" * 2, 2)])
+def test_a_chunk_has_one_file_from_each_rank(start, folder, pattern, kinds):
+    """Even if its layers are in several KV cache groups."""
+    start("2x2", Model(pattern), blocks=128).serve(new_prompt(CHUNK + 1))
+    assert [len([*chunk.iterdir()]) for chunk in store.published(folder)] == [4] * kinds
+    assert len(store.files(folder)) == 4 * kinds
+
+
+@pytest.mark.parametrize(("writer", "reader"), [("1x1", "4x3"), ("4x2", "1x3:1,4,1")])
+def test_each_rank_reads_only_its_own_layers_and_heads(start, writer, reader):
+    writer, reader, prompt = start(writer), start(reader), new_prompt(LENGTH)
+    assert [writer.serve(prompt), reader.serve(prompt)] == [0, WHOLE]
+    assert reader.count("bytes", "read") == writer.count("bytes", "write")
 
 
 def test_a_layer_with_more_heads_than_the_model_is_not_taken_for_replicas(start):
@@ -76,7 +93,7 @@ def test_a_layer_with_more_heads_than_the_model_is_not_taken_for_replicas(start)
 
 
 @pytest.mark.parametrize(("pattern", "kinds"), [("F" * 24, 1), ("SSSSSF" * 4, 2)])
-def test_a_lookup_reads_one_marker_per_chunk_and_kind(start, pattern, kinds):
+def test_a_lookup_asks_once_per_chunk_and_kind(start, pattern, kinds):
     prompt = new_prompt(LENGTH)
     start("1x1", Model(pattern), blocks=128).serve(prompt)
     reader, requests = start("4x2", Model(pattern), blocks=128), []
@@ -191,7 +208,10 @@ def test_random_traffic(start, seed):
     # vLLM's own prefix cache needs attention chunks of whole blocks.
     window = random.choice([32 if "C" in letters else 40, 64, 96, 160])
     model = Model(letters * (6 // len(letters)), random.choice([2, 4]), window=window)
-    slot = 6 * 4 * CHUNK * 32
+    if "SF" in letters and seed % 2:
+        # The two kinds of layer then have unequal blocks.
+        model = replace(model, window_heads=6 - model.kv_heads)
+    slot = 2 * 6 * 4 * CHUNK * 32
     engines = [
         start(
             f"{random.choice([1, 2, 4])}x{random.choice([1, 2, 3])}",

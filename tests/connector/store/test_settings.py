@@ -3,8 +3,10 @@
 import os
 import sys
 import venv
+from pathlib import Path
 from unittest.mock import patch
 
+import numpy
 import pytest
 
 from testbed import store
@@ -21,9 +23,12 @@ from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
     [
         ({"L2_CACHE_BACKEND": ""}, "no cache to use"),
         ({"L2_CACHE_BACKEND": "hpkv"}, "one of: INFINISTORE, SHFS"),
+        ({"L2_CACHE_FORMAT": 3}, "one of: 2, 1"),
+        ({"SHFS_CAPACITY_GB": "1TB"}, "CAPACITY_GB is '1TB'. Set it to a number"),
+        ({"SHFS_CAPACITY_GB": 1, "L2_CACHE_FORMAT": 1}, "Format 1 keeps to no limit"),
         ({"L1_CACHE_ENABLED": 1, "L1_CACHE_CAPACITY_GB": 1e-9}, "CAPACITY_GB allows"),
         ({"extra": {"staging_bytes": 10}}, "Set staging_bytes"),
-        ({"extra": {"kv_transfer_timeout": "soon"}}, "kv_transfer_timeout .* above 0"),
+        ({"extra": {"kv_transfer_timeout": "soon"}}, "timeout .* positive number"),
         ({"extra": {"sync_load_budget_bytes": 1}}, "Remove sync_load_budget_bytes"),
         ({"model": Model("MF"), "enable_prefix_caching": False}, "--enable-prefix-c"),
     ],
@@ -63,9 +68,36 @@ def test_a_node_with_other_variables(start):
 def test_a_missing_package(start, tmp_path):
     venv.create(tmp_path / "bare")
     env = {"VLLM_AIBRIX_PYTHON": str(tmp_path / "bare/bin/python")}
-    with pytest.raises(ImportError, match="pip install aibrix-kvcache"):
+    with pytest.raises(ImportError, match="pip install blake3 msgspec numpy xxhash"):
         start("1x1", env=env)
     start("1x1", env=env, L1_CACHE_ENABLED=1, L2_CACHE_BACKEND="").serve([5] * 100)
+
+
+def python_with(folder, *packages):
+    """A Python that has only these of this one's packages."""
+    venv.create(folder)
+    (site,) = folder.glob("lib/*/site-packages")
+    for package in packages:
+        for path in Path(numpy.__file__).parents[1].glob(f"{package}*"):
+            (site / path.name).symlink_to(path)
+    return {"VLLM_AIBRIX_PYTHON": str(folder / "bin/python")}
+
+
+def test_a_folder_needs_neither_aibrix_nor_torch(start, folder, tmp_path):
+    env = python_with(tmp_path / "small", "blake3", "msgspec", "numpy", "xxhash")
+    engine, prompt = start("1x2", env=env), new_prompt(CHUNK + 1)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, CHUNK]
+    assert [path.name for path in folder.iterdir()] == ["aibrix_vllm2"]
+
+
+def test_without_xxhash_it_goes_on_in_format_1(start, folder, tmp_path, vllm_log):
+    env = python_with(tmp_path / "older", "blake3", "msgspec", "numpy")
+    engine, prompt = start("1x2", env=env), new_prompt(CHUNK + 1)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, CHUNK]
+    assert [path.name for path in folder.iterdir()] == ["aibrix_vllm1"]
+    assert "pip install xxhash" in vllm_log.text
+    with pytest.raises(ImportError, match="CAPACITY_GB needs .*install xxhash"):
+        start("1x1", env=env, SHFS_CAPACITY_GB=1)
 
 
 def test_the_engine_itself_never_imports_aibrix(start):
@@ -97,11 +129,11 @@ def test_a_key_of_aibrixs_own_connector_is_ignored(start):
 
 def test_a_namespace_stays_text(start, folder):
     start("1x1", L2_CACHE_NAMESPACE="../Team ü").serve(new_prompt(CHUNK + 1))
-    assert [path.name for path in folder.iterdir()] == ["..%2Fteam%20%C3%BC_vllm1"]
+    assert [path.name for path in folder.iterdir()] == ["..%2Fteam%20%C3%BC_vllm2"]
     assert list(folder.parent.iterdir()) == [folder]
 
 
 def test_tokens_beyond_the_limit_are_left_out(start, folder):
     engine, prompt = start("1x1", MAX_SEQ_LEN=2 * CHUNK + 5), new_prompt(5 * CHUNK)
     assert [engine.serve(prompt), engine.serve(prompt)] == [0, 2 * CHUNK]
-    assert len(store.markers(folder)) == 2
+    assert len(store.published(folder)) == 2

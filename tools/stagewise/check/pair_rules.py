@@ -223,7 +223,7 @@ def _uncut(engine: Engine) -> str | None:
     if dtype and dtype not in ITEM_BYTES:
         return f"--kv-cache-dtype {dtype}"
     is_row_backend = engine_function(
-        default_home(), False, "layouts/row_backends", "is_row_backend"
+        default_home(), False, "row_backends", "is_row_backend"
     )
     backend = (engine.text("--attention-backend") or "auto").upper()
     if backend != "AUTO" and not is_row_backend(backend, on_cuda=True):

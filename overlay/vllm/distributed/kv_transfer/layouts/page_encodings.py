@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm.distributed.kv_transfer.layouts.row_backends import is_row_backend
+from vllm.distributed.kv_transfer.row_backends import is_row_backend
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec

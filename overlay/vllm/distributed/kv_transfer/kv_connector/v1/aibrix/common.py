@@ -19,6 +19,7 @@ class Geometry(NamedTuple):
     Attributes:
         num_slots: Slots of host memory that the scheduler hands out.
         num_spare_slots: Those through which a worker streams loads that have none.
+        formats: The versions of the store's format to read. The first is written.
 
     """
 
@@ -27,14 +28,35 @@ class Geometry(NamedTuple):
     num_spare_slots: int
     backend: str
     namespace: str
+    formats: tuple[int, ...]
 
 
 @dataclass
 class WorkerFacts(KVConnectorHandshakeMetadata):
-    """A worker's geometry, and the byte format of its layers by KV cache group."""
+    """What the scheduler needs to know of a worker, to name and publish chunks.
+
+    Attributes:
+        formats: By the store's format, KV cache group and layer, its byte format.
+        tables: By KV cache group, those of the packs that it may write.
+
+    """
 
     geometry: Geometry
-    formats: dict[int, dict[str, str]]
+    formats: dict[int, dict[int, dict[str, str]]]
+    tables: dict[int, list[bytes]] = field(default_factory=dict)
+
+
+class Scope(NamedTuple):
+    """One kind of layer.
+
+    Attributes:
+        digests: For each format, of the model and of all layers of the kind.
+        contents: The tables of all workers' packs of a chunk.
+
+    """
+
+    digests: tuple[bytes, ...]
+    contents: bytes
 
 
 @dataclass
@@ -43,6 +65,7 @@ class Chunk:
 
     Attributes:
         ticket: What a worker names it by if it fails.
+        root: Its roots in all formats, joined.
         remote: Whether it comes from or goes to the store, or only its slot.
 
     """
@@ -59,6 +82,7 @@ class Chunks(LoadStoreSpec):
     """By group, then in the order of their tokens."""
 
     chunks: list[Chunk]
+    draft: str = ""
 
 
 @dataclass

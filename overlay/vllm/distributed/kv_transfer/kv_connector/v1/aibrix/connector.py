@@ -4,7 +4,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -24,13 +24,14 @@ from ..base import (
 from ..offloading.common import OffloadingWorkerMetadata
 from ..offloading.worker import OffloadingConnectorWorker
 from ..offloading_connector import OffloadingConnector
-from .common import WorkerFacts, WorkerReport
+from .common import Scope, WorkerFacts, WorkerReport
 from .identity import RequestSalts, engine_facts
-from .launch import get_launcher
+from .loaded_weights import sample_weights
 from .manager import AIBrixManager
-from .pages import describe_pages
+from .pages import describe_pages, kind_of
 from .spec import AIBrixOffloadingSpec, spec_config
 from .store_client.objects import digest
+from .store_client.tables import in_objects, table_of
 from .worker import AIBrixWorker
 
 logger = init_logger(__name__)
@@ -61,9 +62,9 @@ class AIBrixOffloadingConnector(OffloadingConnector):
             self._manager = self.scheduler.manager
             self._salts = RequestSalts(vllm_config)
             self._engine_facts = engine_facts(vllm_config)
-        elif (settings := self._spec.settings).backend:
-            # If a package is missing, say so before the model warms up.
-            get_launcher(settings)
+            self._sample_weights: Callable[[], list[str | None]] | None = None
+            self._first_weights: list[str | None] = []
+            self._was_reset = False
 
     @property
     def _worker_half(self) -> OffloadingConnectorWorker:
@@ -78,12 +79,22 @@ class AIBrixOffloadingConnector(OffloadingConnector):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         spec, half = self._spec, self._worker_half
         pages = describe_pages(
-            self._vllm_config, self._kv_cache_config, kv_caches, spec.blocks_per_chunk
+            self._vllm_config,
+            self._kv_cache_config,
+            kv_caches,
+            spec.config,
+            spec.geometry.formats,
         )
         if half.worker:
             half.worker.shutdown()
         half._init_worker(pages)
-        self._facts = WorkerFacts(spec.geometry, pages.formats)
+        tables = {
+            each.group_id: [
+                table_of(p).data for p in in_objects(group.parts.get(2, ()))
+            ]
+            for each, group in zip(spec.config.groups, pages.groups)
+        }
+        self._facts = WorkerFacts(spec.geometry, pages.formats, tables)
 
     def get_handshake_metadata(self) -> WorkerFacts | None:
         return self._facts
@@ -101,8 +112,8 @@ class AIBrixOffloadingConnector(OffloadingConnector):
     ) -> None:
         """Names each kind of layer by what it holds on all stages together."""
         geometry, groups = self._manager.geometry, self._kv_cache_config.kv_cache_groups
-        kinds: dict[int, Hashable] = {}
         layers: defaultdict[Hashable, set[tuple[str, str]]] = defaultdict(set)
+        tables: defaultdict[Hashable, set[bytes]] = defaultdict(set)
         for (stage, rank), facts in metadata.items():
             assert isinstance(facts, WorkerFacts)
             if facts.geometry != geometry:
@@ -111,16 +122,47 @@ class AIBrixOffloadingConnector(OffloadingConnector):
                     f"scheduler has {geometry}. Give all nodes the same "
                     "AIBRIX_KV_CACHE_OL_* variables, or set them on the head only."
                 )
-            for index, formats in facts.formats.items():
-                kinds[index] = groups[index].manager_config, groups[index].block_size
-                layers[kinds[index]].update(formats.items())
-        shared = self._engine_facts, geometry.namespace, geometry.blocks_per_chunk
-        self._manager.set_scopes(
-            {
-                index: digest(*shared, sorted(layers[kind]))
-                for index, kind in kinds.items()
+            for version, by_group in facts.formats.items():
+                for index, formats in by_group.items():
+                    layers[version, kind_of(groups[index])].update(formats.items())
+            for index, each in facts.tables.items():
+                tables[kind_of(groups[index])].update(each)
+
+        scopes, shared = {}, (self._engine_facts, geometry.namespace)
+        for group in self.scheduler.config.kv_group_configs:
+            kind = kind_of(groups[group.group_idx])
+            sizes = {
+                1: geometry.blocks_per_chunk,
+                2: f"{group.tokens_per_chunk} tokens",
             }
-        )
+            scopes[group.group_idx] = Scope(
+                tuple(
+                    digest(*shared, sizes[version], sorted(layers[version, kind]))
+                    for version in geometry.formats
+                ),
+                b"".join(sorted(tables[kind])),
+            )
+        self._manager.set_scopes(scopes)
+
+    def bind_collective_rpc(self, collective_rpc: Callable[..., list[Any]]) -> None:
+        if self._manager.geometry.backend:
+            self._sample_weights = lambda: collective_rpc(sample_weights)
+            self._first_weights = self._sample_weights()
+
+    def _check_weights(self) -> None:
+        """A reset comes before or after a change of weights, but by the time that a
+        request is scheduled the change is over."""
+        self._was_reset = False
+        if self._sample_weights is None:
+            return
+        if all(self._first_weights) and self._sample_weights() == self._first_weights:
+            self._manager.share_again()
+        else:
+            logger.warning(
+                "The weights are not known to be those that this engine started with. "
+                "It shares no KV with others through the store until they are, after a "
+                "reset of its connector's cache."
+            )
 
     def on_lora_added(self, lora_request: LoRARequest) -> None:
         self._salts.note_adapter(lora_request)
@@ -132,6 +174,8 @@ class AIBrixOffloadingConnector(OffloadingConnector):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
+        if self._was_reset:
+            self._check_weights()
         count, is_async = super().get_num_new_matched_tokens(
             request, num_computed_tokens
         )
@@ -155,10 +199,7 @@ class AIBrixOffloadingConnector(OffloadingConnector):
         super().update_connector_output(connector_output)
 
     def reset_cache(self) -> bool | None:
-        logger.warning(
-            "The KV cache was reset, as after a change of weights. Until it restarts, "
-            "this engine shares no KV with others through the store."
-        )
+        self._was_reset = True
         done: bool | None = super().reset_cache()
         return done
 

@@ -39,7 +39,7 @@ class Span(NamedTuple):
 class HostMemory:
     """Shared with the store's client, by a file that does not need /dev/shm."""
 
-    def __init__(self, pages: Pages, num_slots: int, blocks_per_chunk: int) -> None:
+    def __init__(self, pages: Pages, num_slots: int) -> None:
         self._pages, self._runtime = pages, get_device_runtime()
         if not self._runtime.capabilities.cpu_offload:
             raise RuntimeError(
@@ -54,12 +54,9 @@ class HostMemory:
             self._memory.data_ptr(), size
         )
         slots = self._memory.view(num_slots, pages.slot_bytes)
-        rows = [
-            slots[:, offset : offset + tensor.page_size_bytes * blocks_per_chunk]
-            for tensor, offset in zip(pages.tensors, pages.offsets)
-        ]
+        rows = [slots[:, row.start : row.stop] for row in pages.rows]
         self._handlers = {
-            to_host: SingleDirectionOffloadingHandler(
+            (to_host, blocks_per_chunk): SingleDirectionOffloadingHandler(
                 list(map(TensorRows.of, rows)),
                 blocks_per_chunk,
                 pages.group_data_refs,
@@ -71,6 +68,7 @@ class HostMemory:
                 ),
             )
             for to_host in (True, False)
+            for blocks_per_chunk in set(pages.blocks_per_chunk)
         }
         self._ids = itertools.count()
         self._refused: list[TransferResult] = []
@@ -101,7 +99,8 @@ class HostMemory:
         )
         copy_id = next(self._ids)
         spec = CPULoadStoreSpec(slots)
-        if not self._handlers[to_host].transfer_async(copy_id, device, spec):
+        handler = self._handlers[to_host, self._pages.blocks_per_chunk[group]]
+        if not handler.transfer_async(copy_id, device, spec):
             self._refused.append(TransferResult(copy_id, success=False))
         return copy_id
 

@@ -7,6 +7,11 @@ Those cover the tokens, the cache salt, multimodal inputs, and a LoRA's name and
 
 import json
 import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from cachetools import LRUCache
@@ -92,7 +97,10 @@ def engine_facts(vllm_config: VllmConfig) -> dict[str, Any]:
 
 
 class RequestSalts:
-    """What sets a request's KV apart from that of others with its block hashes."""
+    """What sets a request's KV apart from that of others with its block hashes.
+
+    An adapter's files may be on a slow disk, so a thread of our own reads them.
+    """
 
     def __init__(self, vllm_config: VllmConfig) -> None:
         multimodal = vllm_config.model_config.multimodal_config
@@ -105,29 +113,53 @@ class RequestSalts:
         self._adapters: LRUCache[int, tuple[dict[str, int], bytes | None]] = LRUCache(
             4096
         )
+        self._tasks: queue.SimpleQueue[
+            tuple[Callable[[], bytes | None], Future[bytes | None]]
+        ] = queue.SimpleQueue()
+        self._reader: threading.Thread | None = None
 
     def note_adapter(self, lora: LoRARequest) -> None:
         """Records the files that the workers have just loaded."""
-        try:
-            times, files = (
-                modification_times(lora.lora_path),
-                fingerprint(lora.lora_path),
-            )
-        except OSError:
-            times, files = {}, {}
-        self._adapters[lora.lora_int_id] = times, digest(files) if files else None
+        now = time.time_ns()
+        self._later(lambda: self._read_adapter(lora, now))
 
-    def of(self, request: Request) -> bytes | None:
-        """None if the request's KV cannot be told apart."""
-        if request.mm_features and self._numbers_inputs:
-            return None
-        if (lora := request.lora_request) is None:
-            return digest()
+    def of(self, request: Request) -> Future[bytes | None]:
+        """Its result is None if the request's KV cannot be told apart."""
+        is_numbered = request.mm_features and self._numbers_inputs
+        if (lora := request.lora_request) is not None and not is_numbered:
+            now = time.time_ns()
+            return self._later(lambda: self._of_adapter(lora, now))
+        salt: Future[bytes | None] = Future()
+        salt.set_result(None if is_numbered else digest())
+        return salt
+
+    def _later(self, work: Callable[[], bytes | None]) -> Future[bytes | None]:
+        if self._reader is None:
+            # Unlike an executor's, this thread does not hold up the process's exit.
+            self._reader = threading.Thread(target=self._work, daemon=True)
+            self._reader.start()
+        future: Future[bytes | None] = Future()
+        self._tasks.put((work, future))
+        return future
+
+    def _work(self) -> None:
+        while True:
+            work, future = self._tasks.get()
+            try:
+                future.set_result(work())
+            except (OSError, ValueError):
+                future.set_result(None)
+
+    def _read_adapter(self, lora: LoRARequest, asked: int) -> None:
+        self._adapters[lora.lora_int_id] = {}, None
+        times, files = modification_times(lora.lora_path), fingerprint(lora.lora_path)
+        # If they have changed since we were asked, the workers may have older ones.
+        if files and max(times.values(), default=0) <= asked:
+            self._adapters[lora.lora_int_id] = times, digest(files)
+
+    def _of_adapter(self, lora: LoRARequest, asked: int) -> bytes | None:
         if lora.lora_int_id not in self._adapters or lora.load_inplace:
-            self.note_adapter(lora)
+            self._read_adapter(lora, asked)
         times, salt = self._adapters[lora.lora_int_id]
-        try:
-            # Once the files change, a worker may have either version.
-            return salt if times == modification_times(lora.lora_path) else None
-        except OSError:
-            return None
+        # Once the files change, a worker may have either version.
+        return salt if times == modification_times(lora.lora_path) else None

@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
-"""The scheduler's view of which chunks the store has: their markers."""
+"""The scheduler's view of which chunks the store has."""
 
 import math
-from collections import Counter, deque
+import secrets
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
@@ -17,7 +18,6 @@ from vllm.v1.kv_offload.base import OffloadKey, ReqContext
 from . import metrics
 from .link import StoreLink
 from .store_client.messages import MAX_ROOTS_PER_REQUEST, Request, Setup
-from .store_client.settings import Settings
 
 # For this long, a chunk that was seen is taken to be there still.
 _TRUST_SECONDS = 30
@@ -27,21 +27,26 @@ _MAX_REMEMBERED = 1 << 16
 class StoreIndex(AsyncLookupManager):
     """Looks chunks up by their roots."""
 
-    def __init__(self, settings: Settings, seconds: float) -> None:
-        self._link, self._seconds = StoreLink(Setup(settings)), seconds
+    def __init__(self, setup: Setup, seconds: float, tally: metrics.Tally) -> None:
+        self._link, self._seconds, self._tally = StoreLink(setup, tally), seconds, tally
+        # Sets apart what this engine's workers have saved, until it is published.
+        self.draft = secrets.token_hex(8)
         self._seen: TTLCache[bytes, bool] = TTLCache(_MAX_REMEMBERED, _TRUST_SECONDS)
         self._damaged: LRUCache[bytes, bool] = LRUCache(_MAX_REMEMBERED)
         self._writer = ThreadPoolExecutor(1, "vllm_aibrix_markers")
         self._writes: deque[tuple[list[bytes], Future[list[bool]]]] = deque()
-        self._counts: Counter[metrics.Series] = Counter()
         self._deadlines: dict[str, float] = {}
         super().__init__("aibrix")
 
-    def _call(self, op: Any, roots: Sequence[bytes]) -> list[bool]:
+    def _call(
+        self, op: Any, roots: Sequence[bytes], contents: bytes = b""
+    ) -> list[bool]:
         done: list[bool] = []
         for start in range(0, len(roots), MAX_ROOTS_PER_REQUEST):
             batch = list(roots[start : start + MAX_ROOTS_PER_REQUEST])
-            reply = self._link.call(Request(op, batch, self._seconds))
+            reply = self._link.call(
+                Request(op, batch, self._seconds, draft=self.draft, contents=contents)
+            )
             done += reply.done or [False] * len(batch)
         return done
 
@@ -75,13 +80,14 @@ class StoreIndex(AsyncLookupManager):
     def is_damaged(self, root: bytes) -> bool:
         return root in self._damaged
 
-    def add(self, roots: list[bytes]) -> None:
-        """Publishes chunks of which every object has been saved."""
+    def add(self, roots: list[bytes], contents: bytes) -> None:
+        """Publishes chunks of one kind, of which every part has been saved."""
         for root in roots:
             self._seen[root] = True
             self._damaged.pop(root, None)
         self.mark_present(list(map(OffloadKey, roots)))
-        self._writes.append((roots, self._writer.submit(self._call, "mark", roots)))
+        write = self._writer.submit(self._call, "mark", roots, contents)
+        self._writes.append((roots, write))
 
     def doubt(self, roots: list[bytes]) -> None:
         """Asks again before it next relies on these chunks."""
@@ -101,15 +107,11 @@ class StoreIndex(AsyncLookupManager):
             roots, write = self._writes.popleft()
             failed = [root for root, done in zip(roots, write.result()) if not done]
             self.doubt(failed)
-            self._counts[metrics.STORED,] += len(roots) - len(failed)
+            self._tally.add(metrics.STORED, count=len(roots) - len(failed))
 
     @property
     def is_writing(self) -> bool:
         return bool(self._writes)
-
-    def take_counts(self) -> Counter[metrics.Series]:
-        counts, self._counts = self._counts, Counter()
-        return counts + self._link.take_counts()
 
     def shutdown(self) -> None:
         self._link.close()

@@ -8,12 +8,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import vllm.envs as envs
 from vllm.logger import init_logger
 
-from .store_client.settings import Settings
+from .store_client.settings import PREFIX, Settings, read_settings
 
 logger = init_logger(__name__)
 
@@ -54,16 +55,16 @@ class Launcher:
         except OSError as error:
             answer = f"-{error}"
         if not answer.startswith("+"):
-            packages, library = "aibrix-kvcache blake3", ""
+            packages, library = "blake3 msgspec numpy xxhash", ""
             if self._backend == "INFINISTORE":
-                packages += " infinistore"
+                packages = "aibrix-kvcache blake3 infinistore xxhash"
                 library = " InfiniStore needs libibverbs, and Python 3.12 or older."
             raise ImportError(
                 f"The KV store's client does not start under {self._python}: "
                 f"{answer[1:] or 'it exited'}. Run `pip install {packages}` there, or "
                 f"set VLLM_AIBRIX_PYTHON to a Python that has them.{library}"
             )
-        self.takes_gid_index = answer == "+1"
+        self.features = answer[1:].split()
 
     def fork(self, fds: Sequence[int]) -> None:
         with self._lock:
@@ -77,7 +78,7 @@ _lock = threading.Lock()
 
 
 def get_launcher(settings: Settings) -> Launcher:
-    """Raises ImportError, saying what to install, if AIBrix cannot be imported."""
+    """Raises ImportError, saying what to install, if a package is missing."""
     python = envs.VLLM_AIBRIX_PYTHON or sys.executable
     key = os.getpid(), python, settings.backend
     with _lock:
@@ -86,7 +87,7 @@ def get_launcher(settings: Settings) -> Launcher:
         launcher = _launchers[key]
     if (
         settings.rdma
-        and not launcher.takes_gid_index
+        and "gid_index" not in launcher.features
         and ":" in "".join(settings.devices)
     ):
         logger.warning_once(
@@ -94,3 +95,19 @@ def get_launcher(settings: Settings) -> Launcher:
             "AIBRIX_KV_CACHE_OL_INFINISTORE_VISIBLE_DEV_LIST."
         )
     return launcher
+
+
+def usable_settings() -> Settings:
+    """The user's settings, with format 1 if the client lacks what format 2 needs."""
+    settings = read_settings(os.environ)
+    if not settings.backend:
+        return settings
+    if "xxhash" in get_launcher(settings).features or settings.format == 1:
+        return settings
+    cure = f"Run `pip install xxhash` for {envs.VLLM_AIBRIX_PYTHON or sys.executable}."
+    if settings.shfs_bytes:
+        raise ImportError(
+            f"{PREFIX}SHFS_CAPACITY_GB needs the store's format 2. {cure}"
+        )
+    logger.warning_once("The KV store uses only its slower format 1. %s", cure)
+    return replace(settings, format=1)

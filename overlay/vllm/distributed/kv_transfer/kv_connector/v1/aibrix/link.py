@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections import Counter
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from msgspec import msgpack
@@ -30,6 +30,10 @@ logger = init_logger(__name__)
 
 _FORK_SECONDS = 30
 _EXIT_SECONDS = 1
+# The client keeps the time itself, so that it can say which server was late.
+_ANSWER_SECONDS = 0.25
+# Stands for all servers, when the client itself has not answered.
+_ALL = ""
 _MAX_PAUSE_SECONDS = 30
 _LOG_SECONDS = 30
 
@@ -60,77 +64,89 @@ class _Client:
         # If the process is gone, receiving finds out.
         with contextlib.suppress(ConnectionError):
             self._channel.send_bytes(msgpack.encode(request))
-        reply: Reply = msgpack.decode(self._receive(request.seconds), type=Reply)
+        answer = self._receive(request.seconds + _ANSWER_SECONDS)
+        reply: Reply = msgpack.decode(answer, type=Reply)
         return reply
 
     def kill(self) -> None:
-        """Afterwards, nothing writes to the slots any more."""
-        with contextlib.suppress(OSError, EOFError):
-            while self._channel.poll():
-                self._receive(0)
-            if not self._exited:
+        """Waits for a while. A process in a read of a hung disk may outlast that."""
+        if not self.has_exited():
+            with contextlib.suppress(OSError):
                 os.kill(self.pid, signal.SIGKILL)
-                while True:
-                    self._receive(_EXIT_SECONDS)
-        self._channel.close()
+            self.has_exited(_EXIT_SECONDS)
+
+    def has_exited(self, seconds: float = 0) -> bool:
+        """Once it has, nothing of it writes to the slots any more."""
+        with contextlib.suppress(OSError, EOFError):
+            while not self._exited:
+                self._receive(seconds)
+        return self._exited
 
 
 class StoreLink:
-    """Thread-safe. After a timeout, calls fail at once for a while."""
+    """Thread-safe. After a timeout, calls to that server fail at once for a while."""
 
-    def __init__(self, setup: Setup, slots_fd: int | None = None) -> None:
-        self._setup, self._slots_fd = setup, slots_fd
+    def __init__(
+        self, setup: Setup, tally: metrics.Tally, slots_fd: int | None = None
+    ) -> None:
+        self._setup, self._tally, self._slots_fd = setup, tally, slots_fd
         self._client: _Client | None = _Client(setup, slots_fd)
         self._lock = threading.Lock()
-        self._pause = self._paused_until = 0.0
+        self._is_closed = False
+        # By server: how long its last pause was, and when that ends.
+        self._pauses: dict[str, tuple[float, float]] = {}
+        # By slot, a killed client whose read may yet land there.
+        self._dying: dict[int, _Client] = {}
         self._logged: dict[str, float] = {}
-        self._counts: Counter[metrics.Series] = Counter()
-        self._counts_lock = threading.Lock()
 
     def call(self, request: Request) -> Reply:
         with self._lock:
             reused = self._client is not None
             reply = self._try(request)
             # The server may have restarted since the last call.
-            if reused and reply.cause == DISCONNECTED:
+            if reused and reply.cause == DISCONNECTED and not reply.stuck:
                 reply = self._try(request)
         if reply.cause:
             self.report(reply.cause, reply.message)
-        if reply.num_bytes:
-            direction = "write" if request.op == "save" else "read"
-            with self._counts_lock:
-                self._counts[metrics.BYTES, direction] += reply.num_bytes
+        direction = "write" if request.op == "save" else "read"
+        self._tally.add(metrics.BYTES, direction, count=reply.num_bytes)
         return reply
 
     def _try(self, request: Request) -> Reply:
-        if time.monotonic() < self._paused_until:
+        now = time.monotonic()
+        avoid = [name for name, (_, end) in self._pauses.items() if now < end]
+        if self._is_closed or _ALL in avoid:
             return Reply(cause=UNAVAILABLE, message="it is left alone after a timeout")
         try:
             self._client = self._client or _Client(self._setup, self._slots_fd)
-            reply = self._client.ask(request)
+            reply = self._client.ask(replace(request, avoid=avoid))
         except TimeoutError:
             message = f"no answer in {request.seconds:.1f} s"
-            reply = Reply(cause=TIMEOUT, message=message)
+            reply = Reply(cause=TIMEOUT, message=message, stuck=[_ALL])
         except Exception as error:
             reply = Reply(cause=DISCONNECTED, message=f"its client ended: {error!r}")
-        if reply.cause in (TIMEOUT, DISCONNECTED):
-            self._end_client()
-        if reply.cause == TIMEOUT:
-            self._pause = min(2 * self._pause or request.seconds, _MAX_PAUSE_SECONDS)
-            self._paused_until = time.monotonic() + self._pause
-        elif not reply.cause:
-            self._pause = 0.0
+        if (reply.stuck or reply.cause == DISCONNECTED) and (client := self._client):
+            self._client = None
+            client.kill()
+            if request.op == "fetch" and not client.has_exited():
+                self._dying[request.slot] = client
+                reply.stuck = reply.stuck or [_ALL]
+        for name in set(reply.stuck):
+            last, end = self._pauses.get(name, (0, 0))
+            is_again = now < end + _MAX_PAUSE_SECONDS
+            pause = min(2 * last * is_again or request.seconds, _MAX_PAUSE_SECONDS)
+            self._pauses[name] = pause, time.monotonic() + pause
         return reply
 
-    def _end_client(self) -> None:
-        client, self._client = self._client, None
-        if client:
-            client.kill()
+    def may_write_to(self, slot: int) -> bool:
+        """Whether a call that has failed may still change a slot."""
+        if (client := self._dying.get(slot)) and client.has_exited():
+            del self._dying[slot]
+        return slot in self._dying
 
     def report(self, cause: str, message: str) -> None:
         """Counts an error, and logs it unless one like it just was."""
-        with self._counts_lock:
-            self._counts[metrics.ERRORS, cause] += 1
+        self._tally.add(metrics.ERRORS, cause)
         if (now := time.monotonic()) >= self._logged.get(cause, now):
             self._logged[cause] = now + _LOG_SECONDS
             logger.warning(
@@ -139,14 +155,10 @@ class StoreLink:
                 message,
             )
 
-    def take_counts(self) -> Counter[metrics.Series]:
-        with self._counts_lock:
-            counts, self._counts = self._counts, Counter()
-        return counts
-
     def close(self) -> None:
         """Waits for at most the call in progress."""
-        self._paused_until = float("inf")
+        self._is_closed = True
         with self._lock:
-            self._paused_until = float("inf")
-            self._end_client()
+            client, self._client = self._client, None
+        if client:
+            client.kill()

@@ -4,8 +4,9 @@
 
 import itertools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -30,10 +31,10 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ..offloading.metrics import OffloadingConnectorStats
 from . import metrics
-from .common import Chunk, Chunks, Geometry, WorkerReport
+from .common import Chunk, Chunks, Geometry, Scope, WorkerReport
 from .index import StoreIndex
 from .slots import Slots
-from .store_client.messages import COPY, CORRUPT, MISSING
+from .store_client.messages import COPY, CORRUPT, MISSING, Setup
 from .store_client.objects import chunk_root
 from .store_client.settings import Settings
 
@@ -46,11 +47,21 @@ Entry = tuple[bytes, int]
 
 @dataclass
 class _RequestState:
-    salt: bytes | None
+    # It is pending while an adapter's files are being read.
+    salt: Future[bytes | None] | None
     num_misses: int = 0
+    entries: dict[OffloadKey, Entry] = field(default_factory=dict)
     positions: dict[Entry, int] = field(default_factory=dict)
     # When it stops waiting to hear what the cache has.
     deadline: float | None = None
+
+    @property
+    def awaits_salt(self) -> bool:
+        return self.salt is not None and not self.salt.done()
+
+    @property
+    def known_salt(self) -> bytes | None:
+        return self.salt.result() if self.salt and self.salt.done() else None
 
 
 def _position(key: OffloadKey, req_context: ReqContext) -> int:
@@ -73,10 +84,13 @@ class AIBrixManager(OffloadingManager):
         self.geometry = geometry
         self._settings, self._chunk_tokens = settings, chunk_tokens
         self._seconds = settings.timeout(chunk_tokens)
-        self._index = StoreIndex(settings, self._seconds) if settings.backend else None
+        self._tally, setup = metrics.Tally(), Setup(settings, geometry.formats)
+        self._index = (
+            StoreIndex(setup, self._seconds, self._tally) if settings.backend else None
+        )
         self._slots = Slots(geometry.num_slots)
-        self._scopes: dict[int, bytes] = {}
-        self._groups_per_scope: Counter[bytes] = Counter()
+        self._scopes: dict[int, Scope] = {}
+        self._groups_per_scope: Counter[Scope] = Counter()
         self._epoch = b""
         self._requests: dict[str, _RequestState] = {}
         self._storing: dict[Entry, Chunk] = {}
@@ -90,13 +104,12 @@ class AIBrixManager(OffloadingManager):
         self._in_flight: dict[int, Chunk] = {}
         self._abandoned: list[Chunk] = []
         self._failures: dict[int, str] = {}
-        self._counts: Counter[metrics.Series] = Counter()
 
-    def set_scopes(self, scopes: dict[int, bytes]) -> None:
-        """For each group, the digest of the model and of all layers of its kind."""
+    def set_scopes(self, scopes: dict[int, Scope]) -> None:
+        """For each group, its kind."""
         self._scopes, self._groups_per_scope = scopes, Counter(scopes.values())
 
-    def admit(self, req_id: str, salt: bytes | None) -> None:
+    def admit(self, req_id: str, salt: Future[bytes | None]) -> None:
         """A request without a salt is neither looked up nor stored."""
         self._requests[req_id] = _RequestState(salt)
 
@@ -107,7 +120,8 @@ class AIBrixManager(OffloadingManager):
         )
 
     def note_report(self, report: WorkerReport) -> None:
-        self._counts.update(report.counts)
+        for series, count in report.counts.items():
+            self._tally.add(*series, count=count)
         for ticket, cause in report.failures.items():
             if self._failures.get(ticket) not in (MISSING, CORRUPT):
                 self._failures[ticket] = cause
@@ -116,21 +130,31 @@ class AIBrixManager(OffloadingManager):
         return self._requests.get(req_context.req_id) or _RequestState(None)
 
     def _entry(self, key: OffloadKey, req_context: ReqContext) -> Entry:
-        state, group = self._state(req_context), get_offload_group_idx(key)
-        assert state.salt is not None
-        salt = self._epoch + state.salt
-        entry = (
-            chunk_root(self._scopes[group], salt, get_offload_block_hash(key)),
-            group,
-        )
-        state.positions[entry] = _position(key, req_context)
-        return entry
+        state = self._state(req_context)
+        if key not in state.entries:
+            assert state.known_salt is not None
+            salt, group = self._epoch + state.known_salt, get_offload_group_idx(key)
+            block_hash, digests = (
+                get_offload_block_hash(key),
+                self._scopes[group].digests,
+            )
+            root = b"".join(chunk_root(scope, salt, block_hash) for scope in digests)
+            state.entries[key] = root, group
+            state.positions[root, group] = _position(key, req_context)
+        return state.entries[key]
 
     def _is_cacheable(self, key: OffloadKey, req_context: ReqContext) -> bool:
         limit = self._settings.max_tokens
-        return self._state(req_context).salt is not None and (
+        return self._state(req_context).known_salt is not None and (
             limit is None or _position(key, req_context) <= limit
         )
+
+    def _may_wait(self, req_context: ReqContext) -> bool:
+        if (state := self._state(req_context)).deadline is None:
+            state.deadline = monotonic() + self._seconds
+            if self._index:
+                self._index.expire_lookups(req_context.req_id, state.deadline)
+        return monotonic() <= state.deadline
 
     def _begin(self, entry: Entry, slot: int | None, remote: bool) -> Chunk:
         chunk = Chunk(next(self._tickets), entry[0], slot, remote)
@@ -147,6 +171,8 @@ class AIBrixManager(OffloadingManager):
         return RequestOffloadingContext()
 
     def lookup(self, key: OffloadKey, req_context: ReqContext) -> LookupResult:
+        if self._state(req_context).awaits_salt and self._may_wait(req_context):
+            return LookupResult.RETRY
         if not self._is_cacheable(key, req_context):
             return LookupResult.MISS
         entry = self._entry(key, req_context)
@@ -157,11 +183,7 @@ class AIBrixManager(OffloadingManager):
             return LookupResult.HIT
         if found is not None and entry not in self._storing:
             return LookupResult.MISS
-        if (state := self._state(req_context)).deadline is None:
-            state.deadline = monotonic() + self._seconds
-            if self._index:
-                self._index.expire_lookups(req_context.req_id, state.deadline)
-        if monotonic() > state.deadline:
+        if not self._may_wait(req_context):
             return LookupResult.MISS
         return LookupResult.RETRY if found is None else LookupResult.HIT_PENDING
 
@@ -201,8 +223,8 @@ class AIBrixManager(OffloadingManager):
         if not causes:
             hashes = {get_offload_block_hash(key) for key, *_ in load}
             remote = {get_offload_block_hash(k) for k, _, c in load if c.remote}
-            self._counts[metrics.HITS, "l1"] += len(hashes - remote)
-            self._counts[metrics.HITS, "l2"] += len(remote)
+            self._tally.add(metrics.HITS, "l1", count=len(hashes - remote))
+            self._tally.add(metrics.HITS, "l2", count=len(remote))
         elif self._index:
             # Workers stop at the first bad chunk; those after it are likely bad too.
             roots = list({chunk.root for *_, chunk in load})
@@ -254,12 +276,14 @@ class AIBrixManager(OffloadingManager):
             self._stores[req_context.req_id, key] = entry
             chunk.overwrite = bool(self._index and self._index.is_damaged(chunk.root))
         accepted = [key for key in keys if key in chunks]
+        draft = self._index.draft if self._index else ""
         return PrepareStoreOutput(
-            accepted, Chunks([chunks[key] for key in accepted]), [], retry
+            accepted, Chunks([chunks[key] for key in accepted], draft), [], retry
         )
 
     def _complete_store(self, transfer: CompletedTransfer) -> None:
-        whole, req_id = [], transfer.req_context.req_id
+        whole: defaultdict[Scope, list[bytes]] = defaultdict(list)
+        req_id = transfer.req_context.req_id
         for key in reversed(list(transfer.keys)):
             entry = root, group = self._stores.pop((req_id, key))
             chunk = self._storing.pop(entry)
@@ -274,15 +298,19 @@ class AIBrixManager(OffloadingManager):
                 saved.add(group)
                 if len(saved) == self._groups_per_scope[self._scopes[group]]:
                     self._saved_groups.pop(root, None)
-                    whole.append(root)
+                    whole[self._scopes[group]].append(root)
+            elif chunk.remote:
+                # What other groups saved may have gone with the draft.
+                self._saved_groups.pop(root, None)
             self._end(chunk)
-        if self._index and whole:
-            self._index.add(whole)
+        for scope, roots in whole.items():
+            assert self._index
+            self._index.add(roots, scope.contents)
 
     def on_request_finished(self, req_context: ReqContext) -> None:
         state = self._state(req_context)
         self._requests.pop(req_context.req_id, None)
-        self._counts[metrics.MISSES,] += state.num_misses
+        self._tally.add(metrics.MISSES, count=state.num_misses)
         # A chunk is of no use without those before it, so they are to last longer.
         for entry in sorted(state.positions, key=lambda e: -state.positions[e]):
             self._slots.touch(entry)
@@ -306,9 +334,19 @@ class AIBrixManager(OffloadingManager):
     def _is_writing(self) -> bool:
         return bool(self._index and self._index.is_writing)
 
+    def _set_epoch(self, epoch: bytes) -> None:
+        self._epoch = epoch
+        for state in self._requests.values():
+            state.entries.clear()
+
+    def share_again(self) -> None:
+        """Returns to the keys of all engines, as a reset left the weights alone."""
+        self._set_epoch(b"")
+
     def reset_cache(self) -> None:
         """Other engines use the store too, so this one moves to keys of its own."""
-        self._epoch = os.urandom(16)
+        self._set_epoch(os.urandom(16))
+        self._slots.forget_all()
         self._storing.clear()
         self._loads.clear()
         self._stores.clear()
@@ -320,9 +358,7 @@ class AIBrixManager(OffloadingManager):
             self._end(self._abandoned.pop())
 
     def get_stats(self) -> OffloadingConnectorStats | None:
-        counts, self._counts = +self._counts, Counter()
-        if self._index:
-            counts += self._index.take_counts()
+        counts = self._tally.take()
         return metrics.as_stats(counts) if counts else None
 
     def shutdown(self) -> None:

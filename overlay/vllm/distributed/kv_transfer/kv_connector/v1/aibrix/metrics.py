@@ -2,6 +2,8 @@
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """The connector's Prometheus counters."""
 
+import threading
+from collections import Counter
 from collections.abc import Mapping
 
 from vllm.v1.kv_offload.base import OffloadingCounterMetadata
@@ -26,6 +28,23 @@ DEFINITIONS = {
 
 # A counter's name, then the values of its labels.
 Series = tuple[str, ...]
+
+
+class Tally:
+    """What a process has counted since it last reported. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Series] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, *series: str, count: int = 1) -> None:
+        with self._lock:
+            self._counts[series] += count
+
+    def take(self) -> Counter[Series]:
+        with self._lock:
+            counts, self._counts = self._counts, Counter()
+        return +counts
 
 
 def as_stats(counts: Mapping[Series, int]) -> OffloadingConnectorStats:

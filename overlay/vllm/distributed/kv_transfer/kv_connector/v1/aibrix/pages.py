@@ -1,38 +1,25 @@
 # SPDX-License-Identifier: Apache-2.0
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
-"""Lays a worker's pages out in a slot, and cuts the slot into objects."""
+"""Lays a worker's pages out in a slot."""
 
 import itertools
-import re
-from collections.abc import Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
-from vllm.v1.kv_cache_interface import (
-    AttentionSpec,
-    KVCacheConfig,
-    KVCacheSpec,
-    MambaSpec,
-    MLAAttentionSpec,
-    group_kernel_blocks,
-)
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, group_kernel_blocks
 from vllm.v1.kv_offload.base import (
     CanonicalKVCacheRef,
     CanonicalKVCaches,
     CanonicalKVCacheTensor,
-    CanonicalPageMapping,
 )
+from vllm.v1.kv_offload.config import OffloadingConfig
 
 from ..offloading.canonical_mapping import derive_canonical_mappings
-from ..offloading.config import get_offloading_group_ids
-from .store_client.messages import Part
-from .store_client.objects import part_id
-
-logger = init_logger(__name__)
+from .parts import Layer, cut
+from .store_client.messages import Group
 
 
 @dataclass
@@ -40,16 +27,23 @@ class Pages(CanonicalKVCaches):
     """A slot holds one group's chunk: for each tensor, its blocks in a row.
 
     Attributes:
-        offsets: Where each tensor's row starts in a slot.
-        parts: The objects of each group.
-        formats: By group id and layer, what another engine must share to read them.
+        rows: Where each tensor's row lies in a slot.
+        blocks_per_chunk: For each group.
+        formats: By the store's format, group id and layer, what another engine must
+            share to read its parts.
 
     """
 
-    offsets: list[int] = field(default_factory=list)
+    rows: list[range] = field(default_factory=list)
     slot_bytes: int = 0
-    parts: list[list[Part]] = field(default_factory=list)
-    formats: dict[int, dict[str, str]] = field(default_factory=dict)
+    blocks_per_chunk: list[int] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    formats: dict[int, dict[int, dict[str, str]]] = field(default_factory=dict)
+
+
+def kind_of(group: KVCacheGroup) -> Hashable:
+    """Groups of one kind keep the same tokens."""
+    return group.manager_config, group.block_size
 
 
 def _contiguous_runs(cache: torch.Tensor, num_blocks: int) -> list[torch.Tensor]:
@@ -76,133 +70,51 @@ def _contiguous_runs(cache: torch.Tensor, num_blocks: int) -> list[torch.Tensor]
     ]
 
 
-def _encoding(vllm_config: VllmConfig, name: str, spec: KVCacheSpec) -> list[Any]:
-    if isinstance(spec, MambaSpec):
-        return [
-            spec.mamba_type.name,
-            spec.shapes,
-            spec.dtypes,
-            spec.component_alignment,
-        ]
-    # Some kernels arrange the bytes of a head in their own way.
-    layer = vllm_config.compilation_config.static_forward_context.get(name)
-    backend = layer and layer.get_attn_backend().get_name()
-    if not isinstance(spec, AttentionSpec):
-        return [backend, spec]
-    return [backend, spec.dtype, spec.kv_quant_mode.name, spec.head_size]
-
-
-def _head_parts(
-    name: str, cache: torch.Tensor, mapping: CanonicalPageMapping, at: int, blocks: int
-) -> Iterator[Part]:
-    """Each object is (block, token, content), whatever the order in memory."""
-    _, num_heads, num_tokens, content = cache.shape
-    size = cache.element_size()
-    for head in range(num_heads):
-        yield Part(
-            part_id(name, f"head {mapping.head_shard * num_heads + head}"),
-            at + head * cache.stride(1) * size,
-            (blocks, num_tokens, content * size),
-            (mapping.local_page_size_bytes, cache.stride(2) * size, 1),
-            mapping.num_writers,
-            mapping.writer_index,
-        )
-
-
-def _knows_replicas(vllm_config: VllmConfig) -> bool:
-    """The mapping takes each layer to have the model's number of KV heads.
-
-    With more ranks than that, it would take distinct heads of a layer that has more
-    for replicas of one.
-    """
-    model, speculative = vllm_config.model_config, vllm_config.speculative_config
-    total = model.get_total_num_kv_heads()
-    counts = [total]
-    for name, value in model.hf_text_config.to_dict().items():
-        if re.search("key_value_heads|kv_heads", name):
-            counts += value if isinstance(value, list) else [value]
-    if speculative and speculative.draft_model_config:
-        counts.append(speculative.draft_model_config.get_total_num_kv_heads())
-    most = max(count for count in counts if isinstance(count, int))
-    return bool(
-        most == total or vllm_config.parallel_config.tensor_parallel_size <= total
-    )
-
-
-def _cut(
-    vllm_config: VllmConfig,
-    name: str,
-    spec: KVCacheSpec,
-    cache: torch.Tensor,
-    mapping: CanonicalPageMapping | None,
-    row: range,
-    blocks: int,
-) -> tuple[list[Part], list[Any]]:
-    """A layer's objects, and their shape. `row` is its place in a slot."""
-    whole = row.start, (len(row),), (1,)
-    if mapping is not None and mapping.parallelism_agnostic:
-        if isinstance(spec, MLAAttentionSpec):
-            writers = mapping.num_writers, mapping.writer_index
-            latent = Part(part_id(name, "latent"), *whole, *writers)
-            return [latent], ["latent", *cache.shape[1:]]
-        if cache.ndim == 4 and _knows_replicas(vllm_config):
-            parts = [*_head_parts(name, cache, mapping, row.start, blocks)]
-            return parts, ["heads", *cache.shape[2:]]
-
-    logger.info_once(
-        "Some layers cannot be stored by KV head, so only engines with this tensor "
-        "parallel size can reuse this one's KV."
-    )
-    parallel = vllm_config.parallel_config
-    ranks = parallel.world_size // parallel.pipeline_parallel_size
-    axes = [axis for axis in range(cache.ndim) if cache.shape[axis] > 1]
-    return [Part(part_id(name, f"rank {parallel.rank % ranks}"), *whole)], [
-        "ranks",
-        parallel.tensor_parallel_size,
-        parallel.prefill_context_parallel_size,
-        parallel.decode_context_parallel_size,
-        parallel.cp_kv_cache_interleave_size,
-        *cache.shape[1:],
-        sorted(axes, key=cache.stride),
-    ]
-
-
 def describe_pages(
     vllm_config: VllmConfig,
     kv_cache_config: KVCacheConfig,
     kv_caches: dict[str, torch.Tensor],
-    blocks_per_chunk: int,
+    offloading: OffloadingConfig,
+    versions: tuple[int, ...],
 ) -> Pages:
     mappings = derive_canonical_mappings(
         vllm_config, kv_cache_config, kv_caches, per_stage=True
     )
-    pages = Pages(tensors=[], group_data_refs=[])
-    for group_id in get_offloading_group_ids(kv_cache_config):
-        refs, parts, formats, end = [], [], {}, 0
-        specs = kv_cache_config.kv_cache_groups[group_id].kv_cache_specs
-        for name, spec in specs.items():
+    pages = Pages([], [], formats={version: {} for version in versions})
+    kinds = [kind_of(group) for group in kv_cache_config.kv_cache_groups]
+    for each in offloading.groups:
+        group_id, blocks = each.group_id, offloading.blocks_per_chunk_of(each)
+        kind = kinds.index(kinds[group_id])
+        group = Group(
+            {version: [] for version in versions}, kind, each.tokens_per_block
+        )
+        for version in versions:
+            pages.formats[version][group_id] = {}
+        refs, end = [], 0
+        for name, spec in kv_cache_config.kv_cache_groups[
+            group_id
+        ].kv_cache_specs.items():
             cache, start = kv_caches[name], end
             runs = _contiguous_runs(cache, kv_cache_config.num_blocks)
             for run in runs:
                 refs.append(CanonicalKVCacheRef(len(pages.tensors), run.shape[1]))
                 pages.tensors.append(CanonicalKVCacheTensor(run, run.shape[1]))
-                pages.offsets.append(end)
-                end += run.shape[1] * blocks_per_chunk
-            if end - start < spec.real_page_size_bytes * blocks_per_chunk:
+                pages.rows.append(range(end, end := end + run.shape[1] * blocks))
+            if end - start < spec.real_page_size_bytes * blocks:
                 raise NotImplementedError(
                     f"The AIBrix connector cannot store layer {name}, whose cache "
                     "tensor covers only part of its page."
                 )
             mapping = mappings.get(name) if len(runs) == 1 else None
-            row = range(start, end)
-            cut, shape = _cut(
-                vllm_config, name, spec, cache, mapping, row, blocks_per_chunk
-            )
-            parts += cut
-            encoding = _encoding(vllm_config, name, spec)
-            formats[name] = repr([*encoding, cache.dtype, spec.block_size, *shape])
+            num_pages = blocks * (len(cache) // kv_cache_config.num_blocks)
+            place = range(start, end), len(runs), num_pages
+            layer = Layer(vllm_config, name, spec, cache, mapping, *place)
+            for version in versions:
+                parts, meaning = cut(layer, version, is_written=version == versions[0])
+                group.parts[version] += parts
+                pages.formats[version][group_id][name] = meaning
         pages.group_data_refs.append(refs)
-        pages.parts.append(parts)
-        pages.formats[group_id] = formats
+        pages.groups.append(group)
+        pages.blocks_per_chunk.append(blocks)
         pages.slot_bytes = max(pages.slot_bytes, end)
     return pages

@@ -51,3 +51,7 @@ class Slots:
     def forget(self, entry: Hashable) -> None:
         if entry in self._cached:
             self.release(self._cached.pop(entry))
+
+    def forget_all(self) -> None:
+        for entry in list(self._cached):
+            self.forget(entry)

@@ -3,13 +3,12 @@
 """Sizes the cache from the settings, and makes its manager and workers."""
 
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.utils.math_utils import cdiv
+from vllm.utils.math_utils import cdiv, round_up
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import (
@@ -17,29 +16,20 @@ from vllm.v1.kv_offload.base import (
     OffloadingMetricMetadata,
     OffloadingSpec,
 )
-from vllm.v1.kv_offload.config import OffloadingConfig
+from vllm.v1.kv_offload.config import OffloadingConfig, OffloadingGroupConfig
 
 from . import metrics
 from .common import Geometry
+from .launch import usable_settings
 from .manager import AIBrixManager
 from .pages import Pages
-from .store_client.settings import PREFIX, read_settings
+from .store_client.settings import PREFIX
 from .worker import AIBrixWorker
 
 logger = init_logger(__name__)
 
 DEFAULT_STAGING_BYTES = 2 << 30
-DEFAULT_TIMEOUT_SECONDS = 45
-
-
-def _positive(extra_config: Mapping[str, Any], name: str, default: float) -> float:
-    value = extra_config.get(name, default)
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise ValueError(
-            f"{name} in kv_connector_extra_config is {value!r}. Set it to a number "
-            "above 0."
-        )
-    return float(value)
+_MAX_STAGING_BYTES = 1 << 44
 
 
 def spec_config(
@@ -47,7 +37,13 @@ def spec_config(
 ) -> dict[str, Any]:
     """The user's extra config, plus what the spec needs to know about the engine."""
     assert vllm_config.kv_transfer_config is not None
-    extra = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
+    config = vllm_config.kv_transfer_config
+    extra = config.kv_connector_extra_config | {
+        "kv_transfer_timeout": config.get_transfer_timeout(),
+        "staging_bytes": config.get_positive_from_extra_config(
+            "staging_bytes", DEFAULT_STAGING_BYTES, "bytes"
+        ),
+    }
     if vllm_config.model_config.is_encoder_decoder:
         raise ValueError(
             "The AIBrix connector does not support encoder-decoder models."
@@ -73,17 +69,31 @@ def spec_config(
             )
         # A state belongs to the end of one block.
         extra.pop("block_size", None)
+        extra.pop("chunk_tokens", None)
         extra["blocks_per_chunk"] = 1
-    elif not extra.keys() & {"block_size", "blocks_per_chunk"}:
+    elif not extra.keys() & {"block_size", "blocks_per_chunk", "chunk_tokens"}:
         sizes = [group.block_size for group in groups]
-        tokens = read_settings(os.environ).chunk_tokens
-        extra["blocks_per_chunk"] = cdiv(tokens, max(sizes, default=1))
+        settings = usable_settings()
+        # Where layers differ in their KV heads, the block sizes follow from TP.
+        if (
+            len(set(sizes)) > 1
+            and settings.format > 1
+            and not vllm_config.model_config.use_mla
+            and vllm_config.parallel_config.decode_context_parallel_size == 1
+        ):
+            extra["chunk_tokens"] = round_up(settings.chunk_tokens, math.lcm(*sizes))
+        else:
+            extra["blocks_per_chunk"] = cdiv(
+                settings.chunk_tokens, max(sizes, default=1)
+            )
     extra["bytes_per_block"] = kv_cache_config.max_stage_bytes_per_block
     return extra | {"spec_name": AIBrixOffloadingSpec.__name__}
 
 
 class AIBrixOffloadingSpec(OffloadingSpec):
     """For the AIBrix connector only, which configures it with `spec_config`."""
+
+    supports_chunks_by_group = True
 
     @classmethod
     def get_extra_config_keys(cls, extra_config: Mapping[str, Any]) -> frozenset[str]:
@@ -100,17 +110,24 @@ class AIBrixOffloadingSpec(OffloadingSpec):
         super().__init__(config)
         if "bytes_per_block" not in self.extra_config:
             raise ValueError("Set kv_connector to AIBrixOffloadingConnector instead.")
-        self.settings = settings = read_settings(os.environ)
+        self.settings = settings = usable_settings()
         if settings.ignored:
             logger.warning_once(
                 "The AIBrix connector does not honour %s.", ", ".join(settings.ignored)
             )
-        self.chunk_tokens = max(self.tokens_per_block) * self.blocks_per_chunk
-        self._max_seconds = _positive(
-            self.extra_config, "kv_transfer_timeout", DEFAULT_TIMEOUT_SECONDS
-        )
+        if settings.backend == "SHFS" and not settings.shfs_bytes:
+            logger.info_once(
+                "%sSHFS_CAPACITY_GB is not set, so %s grows without end, unless "
+                "another engine has given it a limit.",
+                PREFIX,
+                settings.shfs_root,
+            )
+        self.chunk_tokens = max(map(self.tokens_per_chunk, config.groups))
+        self._max_seconds = self.extra_config["kv_transfer_timeout"]
+        # Format 1 has the same number of blocks in the chunks of all groups.
+        has_old = len({config.blocks_per_chunk_of(g) for g in config.groups}) == 1
         # Half is for loads. Half is for stores, which the L1 holds if there is one.
-        half = _positive(self.extra_config, "staging_bytes", DEFAULT_STAGING_BYTES) / 2
+        half = min(self.extra_config["staging_bytes"], _MAX_STAGING_BYTES) / 2
         slot_bytes = self.extra_config["bytes_per_block"] * self.blocks_per_chunk
         self.geometry = Geometry(
             self.blocks_per_chunk,
@@ -118,6 +135,7 @@ class AIBrixOffloadingSpec(OffloadingSpec):
             num_spare_slots=int(half // slot_bytes) if settings.backend else 0,
             backend=settings.backend,
             namespace=settings.namespace,
+            formats=(1,) if settings.format == 1 else (2, 1) if has_old else (2,),
         )
         if settings.backend and not self.geometry.num_spare_slots:
             raise ValueError(
@@ -129,6 +147,9 @@ class AIBrixOffloadingSpec(OffloadingSpec):
                 f"A chunk takes {slot_bytes} bytes on a worker, which is more than "
                 f"{PREFIX}L1_CACHE_CAPACITY_GB allows. Raise that."
             )
+
+    def tokens_per_chunk(self, group: OffloadingGroupConfig) -> int:
+        return int(group.tokens_per_block * self.config.blocks_per_chunk_of(group))
 
     def get_manager(self) -> AIBrixManager:
         logger.info(

@@ -48,6 +48,7 @@ class _Job:
     deadline: float
     waiting: deque[_Piece]
     num_bytes: int
+    draft: str
     began: float = field(default_factory=time.monotonic)
     calling: deque[_Piece] = field(default_factory=deque)
     copying: dict[int, list[_Piece]] = field(default_factory=dict)
@@ -70,12 +71,12 @@ class AIBrixWorker(OffloadingWorker):
         max_seconds: float,
     ) -> None:
         """`max_seconds` bounds a whole load or store, however many chunks it has."""
-        self._blocks_per_chunk = geometry.blocks_per_chunk
+        self._blocks_per_chunk = pages.blocks_per_chunk
         self._max_seconds = max_seconds
         self._seconds = min(settings.timeout(chunk_tokens), max_seconds)
         self._jobs: dict[int, _Job] = {}
         self._failures: dict[int, str] = {}
-        self._counts: Counter[metrics.Series] = Counter()
+        self._tally = metrics.Tally()
         total = geometry.num_slots + geometry.num_spare_slots
         self._spare_slots = list(range(geometry.num_slots, total))
         self._empty_blocks = [0] * total
@@ -87,11 +88,13 @@ class AIBrixWorker(OffloadingWorker):
         # A stage may hold no KV at all.
         self._host: HostMemory | None = None
         if pages.tensors:
-            self._host = HostMemory(pages, total, geometry.blocks_per_chunk)
+            self._host = HostMemory(pages, total)
         if self._host and settings.backend:
             device_index = pages.tensors[0].tensor.device.index or 0
-            setup = Setup(settings, device_index, pages.slot_bytes, pages.parts)
-            self._link = link = StoreLink(setup, self._host.fd)
+            setup = Setup(
+                settings, geometry.formats, device_index, pages.slot_bytes, pages.groups
+            )
+            self._link = link = StoreLink(setup, self._tally, self._host.fd)
             threading.Thread(
                 target=self._make_calls, args=(link,), name="vllm_aibrix", daemon=True
             ).start()
@@ -113,6 +116,7 @@ class AIBrixWorker(OffloadingWorker):
             piece.slot,
             self._empty_blocks[piece.slot],
             piece.chunk.overwrite,
+            job.draft,
         )
         piece.call = Future()
         # A request waits for a load, so loads go first.
@@ -121,17 +125,28 @@ class AIBrixWorker(OffloadingWorker):
         )
 
     def _pieces(self, device: DevicePointers, spec: Chunks) -> Iterator[_Piece]:
-        chunks, step = iter(spec.chunks), self._blocks_per_chunk
-        for group in iter_pointer_groups(device, step):
+        chunks = iter(spec.chunks)
+        for group in iter_pointer_groups(device, 1):
+            step = self._blocks_per_chunk[group.group_idx]
+            skip = device.block_indices[group.group_idx] % step
             size = group.n_data_refs * group.group_size
             pointers = device.ptrs[group.dev_ptr_offset :][:size]
             pointers = pointers.reshape(group.n_data_refs, group.group_size)
-            for start in range(-group.skip, group.group_size, step):
+            for start in range(-skip, group.group_size, step):
                 chunk = next(chunks)
                 if size:
                     blocks = pointers[:, max(start, 0) : start + step]
                     yield _Piece(chunk, Span(group.group_idx, blocks, max(-start, 0)))
         assert next(chunks, None) is None
+
+    def _is_unsafe(self, slot: int) -> bool:
+        return self._link is not None and self._link.may_write_to(slot)
+
+    def _take_spare_slot(self) -> int | None:
+        safe = (s for s in reversed(self._spare_slots) if not self._is_unsafe(s))
+        if (slot := next(safe, None)) is not None:
+            self._spare_slots.remove(slot)
+        return slot
 
     def _add(
         self, job_id: int, is_load: bool, device: DevicePointers, spec: LoadStoreSpec
@@ -139,7 +154,12 @@ class AIBrixWorker(OffloadingWorker):
         assert isinstance(spec, Chunks)
         pieces = deque(self._pieces(device, spec))
         seconds = min(self._seconds * (len(pieces) + 1), self._max_seconds)
-        job = _Job(is_load, time.monotonic() + seconds, pieces, int(device.sizes.sum()))
+        size = int(device.sizes.sum())
+        job = _Job(is_load, time.monotonic() + seconds, pieces, size, spec.draft)
+        for piece in list(pieces):
+            if piece.chunk.slot is not None and self._is_unsafe(piece.chunk.slot):
+                self._tally.add(metrics.ERRORS, COPY)
+                self._fail(job, piece, COPY)
         self._jobs[job_id] = job
         return job
 
@@ -194,7 +214,7 @@ class AIBrixWorker(OffloadingWorker):
     def _end_copy(self, job: _Job, pieces: list[_Piece], copy: TransferResult) -> None:
         job.fatal |= copy.fatal
         if not copy.success:
-            self._counts[metrics.ERRORS, COPY] += 1
+            self._tally.add(metrics.ERRORS, COPY)
             self._fail(job, pieces[0], COPY)
         for piece in pieces:
             if job.is_load:
@@ -217,11 +237,11 @@ class AIBrixWorker(OffloadingWorker):
             piece = job.waiting[0]
             if piece.chunk.slot is not None:
                 piece.slot = piece.chunk.slot
-            elif self._spare_slots:
-                piece.slot = self._spare_slots.pop()
+            elif (slot := self._take_spare_slot()) is not None:
+                piece.slot = slot
             else:
                 if time.monotonic() > job.deadline:
-                    self._counts[metrics.ERRORS, TIMEOUT] += 1
+                    self._tally.add(metrics.ERRORS, TIMEOUT)
                     self._fail(job, piece, TIMEOUT)
                 break
             if piece.chunk.remote:
@@ -237,7 +257,7 @@ class AIBrixWorker(OffloadingWorker):
                 self._fail(job, piece, reply.cause)
             elif self._empty_blocks[piece.slot] > piece.span.skip:
                 # It was stored for a window that began later than this one.
-                self._counts[metrics.ERRORS, MISSING] += 1
+                self._tally.add(metrics.ERRORS, MISSING)
                 self._fail(job, piece, MISSING)
         if job.failed:
             for piece in ready:
@@ -281,8 +301,7 @@ class AIBrixWorker(OffloadingWorker):
     def take_report(self) -> tuple[dict[int, str], Counter[metrics.Series]]:
         """Why chunks failed, by ticket, and what to add to the metrics."""
         failures, self._failures = self._failures, {}
-        counts, self._counts = self._counts, Counter()
-        return failures, counts + self._link.take_counts() if self._link else counts
+        return failures, self._tally.take()
 
     def shutdown(self) -> None:
         if self._link:

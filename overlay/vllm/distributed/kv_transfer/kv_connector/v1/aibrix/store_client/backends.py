@@ -3,47 +3,76 @@
 """InfiniStore through AIBrix's connector, a batch of objects at a time."""
 
 import asyncio
+import contextlib
 import socket
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
+import infinistore
 import torch
-from aibrix_kvcache.memory import MemoryRegion
+from aibrix_kvcache.l2.connectors.infinistore import InfiniStoreConnector
+from aibrix_kvcache.memory import ExternalMemoryRegion
 
-from .messages import CORRUPT, DISCONNECTED, MISSING, StoreError
-from .objects import Buffer, Visit, folder_name
-from .settings import PREFIX, Settings
+from .messages import CORRUPT, DISCONNECTED, MISSING, Setup, StoreError
+from .objects import TRAILER_BYTES, folder_name
+from .rdma import rdma_device
+from .shelf import Visit, settle
+from .tables import OBJECT_BYTES
 
+TAKES_GID_INDEX = hasattr(infinistore.ClientConfig, "hint_gid_index")
 _CONNECT_SECONDS = 2
-_RDMA_DEVICES = Path("/sys/class/infiniband")
+# Less than this is hashed sooner than a thread takes it over.
+_SMALL_BYTES = 64 << 10
 
 
-async def settle(calls: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Like `gather`, but nothing is still running when it raises."""
-    results = await asyncio.gather(*calls, return_exceptions=True)
-    errors = [each for each in results if isinstance(each, BaseException)]
-    if errors:
-        raise max(errors, key=lambda e: getattr(e, "cause", "") == DISCONNECTED)
-    return results
+async def _visit_all(buffers: Sequence[memoryview], visit: Visit) -> None:
+    def visit_all() -> None:
+        for index, buffer in enumerate(buffers):
+            visit(index, buffer)
 
-
-def _visit_all(buffers: Sequence[Buffer], visit: Visit) -> None:
-    for index, buffer in enumerate(buffers):
-        visit(index, buffer)
+    if sum(map(len, buffers)) < _SMALL_BYTES:
+        visit_all()
+    else:
+        await asyncio.to_thread(visit_all)
 
 
 class Server:
-    """The buffers of a batch must be of one length."""
+    """A batch passes through a lane: a piece of memory that RDMA may reach."""
 
-    def __init__(self, name: str, connector: Any, settings: Settings) -> None:
-        self.name, self._connector, self._settings = name, connector, settings
+    def __init__(self, name: str, connector: Any, setup: Setup) -> None:
+        self.name, self._connector, self._settings = name, connector, setup.settings
         self._check(connector.open())
         self._batched = connector.feature.rdma
+        parts = (p for g in setup.groups for each in g.parts.values() for p in each)
+        self._lane = max([OBJECT_BYTES, *(part.size + TRAILER_BYTES for part in parts)])
+        size = self._lane * self._settings.num_threads
+        self._slab = torch.empty(size, dtype=torch.uint8)
+        self._free = list(range(0, size, self._lane))
+        self._turns = asyncio.Semaphore(len(self._free))
+        if self._batched:
+            self._check(connector.register_slabs([self._slab]))
 
-    def batch_size(self, num_objects: int) -> int:
-        return self._settings.batch_size
+    def batch_size(self, num_objects: int, size: int) -> int:
+        return min(self._settings.batch_size, self._lane // size)
+
+    @contextlib.asynccontextmanager
+    async def _room(
+        self, count: int, size: int
+    ) -> AsyncIterator[tuple[list[memoryview], list[Any]]]:
+        """Buffers, and AIBrix's views of them."""
+        if count * size > self._lane:
+            raise StoreError(CORRUPT, f"{self.name} has an object that is too large")
+        async with self._turns:
+            start = self._free.pop()
+            places, data = range(start, start + count * size, size), self._slab.numpy()
+            try:
+                yield (
+                    [data[at : at + size].data for at in places],
+                    [ExternalMemoryRegion(self._slab, at, size) for at in places],
+                )
+            finally:
+                self._free.append(start)
 
     def _check(self, status: Any) -> None:
         if status.is_not_found():
@@ -58,10 +87,6 @@ class Server:
         for status in statuses if isinstance(statuses, list) else [statuses]:
             self._check(status)
 
-    def register(self, slab: torch.Tensor) -> None:
-        if self._batched:
-            self._check(self._connector.register_slabs([slab]))
-
     def close(self) -> None:
         self._connector.close()
 
@@ -71,31 +96,32 @@ class Server:
             self._check(status)
         return bool(status.is_ok())
 
+    async def touch(self, name: bytes) -> None:
+        """The read has done that."""
+
     async def delete(self, name: bytes) -> None:
         if not (status := await self._connector.delete(name)).is_not_found():
             self._check(status)
 
-    async def put(
-        self, names: Sequence[bytes], buffers: Sequence[Buffer], fill: Visit
-    ) -> None:
-        await asyncio.to_thread(_visit_all, buffers, fill)
-        regions = [buffer.region for buffer in buffers]
-        if self._batched:
-            self._check_batch(await self._connector.mput(names, regions))
-        else:
-            self._check_batch(await settle(map(self._connector.put, names, regions)))
+    async def put(self, names: Sequence[bytes], size: int, fill: Visit) -> None:
+        async with self._room(len(names), size) as (buffers, regions):
+            await _visit_all(buffers, fill)
+            if self._batched:
+                self._check_batch(await self._connector.mput(names, regions))
+            else:
+                self._check_batch(
+                    await settle(map(self._connector.put, names, regions))
+                )
 
-    async def get(
-        self, names: Sequence[bytes], buffers: Sequence[Buffer], use: Visit
-    ) -> None:
-        regions = [buffer.region for buffer in buffers]
-        if self._batched:
-            self._check_batch(await self._connector.mget(names, regions))
-        else:
-            await settle(map(self._get, names, regions))
-        await asyncio.to_thread(_visit_all, buffers, use)
+    async def get(self, names: Sequence[bytes], size: int, use: Visit) -> None:
+        async with self._room(len(names), size) as (buffers, regions):
+            if self._batched:
+                self._check_batch(await self._connector.mget(names, regions))
+            else:
+                await settle(map(self._get, names, regions))
+            await _visit_all(buffers, use)
 
-    async def _get(self, name: bytes, region: MemoryRegion) -> None:
+    async def _get(self, name: bytes, region: Any) -> None:
         # Over TCP, reading a missing key never returns. If the object goes between
         # these two calls, the engine's timeout ends this process.
         self._check(await self._connector.exists(name))
@@ -105,52 +131,30 @@ class Server:
             raise StoreError(CORRUPT, f"{self.name} has a truncated object") from None
 
 
-def import_backend(backend: str) -> bool:
-    """Fails now if something is missing. Returns whether it takes a GID index."""
-    if backend != "INFINISTORE":
-        return True
-    import aibrix_kvcache.l2.connectors.infinistore  # noqa: F401
-    import infinistore
-
-    return hasattr(infinistore.ClientConfig, "hint_gid_index")
-
-
-def rdma_device(settings: Settings, device_index: int) -> tuple[str, int | None]:
-    """A GPU's RDMA device and GID index. GPUs go round the list, as in AIBrix."""
-    devices = settings.devices or sorted(path.name for path in _RDMA_DEVICES.glob("*"))
-    if not devices:
-        raise OSError(
-            "this host has no RDMA device. Give it one, or set "
-            f"{PREFIX}INFINISTORE_CONNECTION_TYPE=TCP"
-        )
-    name, _, gid_index = devices[device_index % len(devices)].partition(":")
-    return name, int(gid_index) if gid_index else None
-
-
-def open_server(
-    settings: Settings, host: str, port: int, device_index: int | None
-) -> Server:
+def open_server(setup: Setup, host: str, port: int) -> Server:
     """Connects to InfiniStore, by TCP if there is no device."""
-    import infinistore
-    from aibrix_kvcache.l2.connectors.infinistore import InfiniStoreConnector
-
+    settings = setup.settings
     config = infinistore.ClientConfig(
         service_port=port, connection_type="TCP", host_addr=host
     )
-    if settings.rdma and device_index is not None:
+    if settings.rdma and setup.device_index is not None:
         config.connection_type = "RDMA"
         config.ib_port, config.link_type = settings.ib_port, settings.link_type
-        config.dev_name, gid_index = rdma_device(settings, device_index)
-        if gid_index is not None and hasattr(config, "hint_gid_index"):
+        config.dev_name, gid_index = rdma_device(settings, setup.device_index)
+        if gid_index is not None and TAKES_GID_INDEX:
             config.hint_gid_index = gid_index
     # The client itself resolves no names, and would wait for minutes.
     with socket.socket() as probe:
         probe.settimeout(_CONNECT_SECONDS)
         probe.connect((host, port))
         config.host_addr = probe.getpeername()[0]
+    # The roots of all formats differ, so their keys can end alike.
+    suffix = folder_name(settings.namespace)
     connector = InfiniStoreConnector(
-        config,
-        folder_name(settings.namespace),
-        ThreadPoolExecutor(settings.num_threads),
+        config, suffix, ThreadPoolExecutor(settings.num_threads)
     )
-    return Server(f"InfiniStore at {host}:{port}", connector, settings)
+    return Server(server_name(host, port), connector, setup)
+
+
+def server_name(host: str, port: int) -> str:
+    return f"InfiniStore at {host}:{port}"

@@ -2,19 +2,18 @@
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """Finds the server for a chunk, and keeps connecting to the servers."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import Future
 from typing import Any
 
-import torch
 from aibrix_kvcache.l2.connectors import ConnectorConfig
 from aibrix_kvcache.l2.placement import Placement, PlacementConfig
 from aibrix_kvcache.meta_service import MetaServiceConfig
 from aibrix_kvcache.meta_service.redis_meta_service import RedisMetaService
 
-from .backends import Server, open_server
-from .folder import Folder
+from .backends import Server, open_server, server_name
 from .messages import UNAVAILABLE, Setup, StoreError
 from .settings import PREFIX
 
@@ -22,14 +21,13 @@ _RETRY_SECONDS = 1
 _REDIS_OPTIONS = "socket_timeout=5&socket_connect_timeout=5"
 
 Address = tuple[str, int]
-Backend = Folder | Server
 
 
 def _address(member: Any) -> Address:
     return str(member.meta["addr"]), int(member.meta["port"])
 
 
-def _close(attempt: Future[Backend]) -> None:
+def _close(attempt: Future[Server]) -> None:
     if not attempt.exception():
         attempt.result().close()
 
@@ -37,11 +35,12 @@ def _close(attempt: Future[Backend]) -> None:
 class Cluster:
     """All objects of a chunk go to one server, and so come and go with its marker."""
 
-    def __init__(self, setup: Setup, slab: torch.Tensor) -> None:
-        self._setup, self._settings, self._slab = setup, setup.settings, slab
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._settings = setup, setup.settings
         self._lock = threading.Lock()
-        self._attempts: dict[Address, tuple[float, Future[Backend]]] = {}
+        self._attempts: dict[Address, tuple[float, Future[Server]]] = {}
         self._placement: Any = None
+        self._problems: dict[Address, str] = {}
         self._members = {(self._settings.host, self._settings.port)}
         self._redis_problem = "Redis has not answered yet"
         self._asked_redis = threading.Event()
@@ -50,22 +49,25 @@ class Cluster:
         else:
             self._connect_all()
 
-    def holder(self, root: bytes, deadline: float) -> Backend:
-        """The back end for a chunk. Waits until the deadline for a connection."""
+    async def holder(self, root: bytes, deadline: float, avoid: list[str]) -> Server:
+        """The server for a chunk. Waits until the deadline for a first connection."""
         address = self._settings.host, self._settings.port
         if self._settings.meta_url:
             self._asked_redis.wait(max(0, deadline - time.monotonic()))
             if (placement := self._placement) is None:
                 raise StoreError(UNAVAILABLE, self._redis_problem)
             address = _address(placement.select(root).get())
-        try:
-            return self._connect(address).result(max(0, deadline - time.monotonic()))
-        except Exception as error:
-            what = "InfiniStore at {}:{}".format(*address)
-            if self._settings.backend == "SHFS":
-                what = self._settings.shfs_root
-            why = str(error) or "still connecting"
-            raise StoreError(UNAVAILABLE, f"cannot open {what}: {why}") from None
+        if (name := server_name(*address)) in avoid:
+            raise StoreError(UNAVAILABLE, f"{name} is left alone after a timeout")
+        attempt = self._connect(address)
+        # One that has failed before must not hold up the lookups on the others.
+        while not (attempt.done() or address in self._problems):
+            if time.monotonic() > deadline:
+                self._problems.setdefault(address, "still connecting")
+            await asyncio.sleep(0.002)
+        if attempt.done() and not attempt.exception():
+            return attempt.result()
+        raise StoreError(UNAVAILABLE, f"cannot open {name}: {self._problems[address]}")
 
     def drop_former_members(self) -> None:
         """Call this only between requests."""
@@ -79,7 +81,7 @@ class Cluster:
         for address in self._members:
             self._connect(address)
 
-    def _connect(self, address: Address) -> Future[Backend]:
+    def _connect(self, address: Address) -> Future[Server]:
         with self._lock:
             since, attempt = self._attempts.get(address, (0.0, None))
             if attempt is None or (
@@ -94,15 +96,11 @@ class Cluster:
                 ).start()
             return attempt
 
-    def _open(self, address: Address, attempt: Future[Backend]) -> None:
+    def _open(self, address: Address, attempt: Future[Server]) -> None:
         try:
-            if self._settings.backend == "SHFS":
-                attempt.set_result(Folder(self._settings))
-                return
-            server = open_server(self._settings, *address, self._setup.device_index)
-            server.register(self._slab)
-            attempt.set_result(server)
+            attempt.set_result(open_server(self._setup, *address))
         except Exception as error:
+            self._problems[address] = str(error) or repr(error)
             attempt.set_exception(error)
 
     def _follow_redis(self) -> None:

@@ -1,52 +1,67 @@
 # SPDX-License-Identifier: Apache-2.0
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
-"""Objects as files, in the places where AIBrix's SHFS connector puts them.
+"""Threads for work on files, and the objects of format 1 as files.
 
-That connector takes two trips to a thread and three copies for each object, which
-for objects of this size costs far more than reading them.
+Those are in the places where AIBrix's SHFS connector puts them.
 """
 
 import asyncio
 import contextlib
+import errno
 import math
+import mmap
 import os
+import threading
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from .messages import CORRUPT, IO, MISSING, StoreError
-from .objects import Buffer, Visit, folder_name
+from .objects import folder_name
 from .settings import Settings
+from .shelf import Visit
+
+_Result = TypeVar("_Result")
+
+
+class Threads:
+    def __init__(self, settings: Settings) -> None:
+        self.count, self._name = settings.num_threads, settings.shfs_root
+        self._pool, self._own = ThreadPoolExecutor(self.count), threading.local()
+
+    async def run(self, work: Callable[..., _Result], *args: Any) -> _Result:
+        try:
+            return await asyncio.wrap_future(self._pool.submit(work, *args))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                raise StoreError(
+                    MISSING, f"{self._name} no longer has a file"
+                ) from None
+            raise StoreError(IO, f"{self._name}: {error}") from None
+
+    def buffer(self, size: int) -> memoryview:
+        """The calling thread's own, which so stays in the CPU's cache."""
+        if len(getattr(self._own, "buffer", b"")) < size:
+            # Unlike a bytearray, it takes memory only where it is written to.
+            self._own.buffer = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        buffer: memoryview = self._own.buffer
+        return buffer[:size]
 
 
 class Folder:
-    """One thread takes a batch through its first buffer, which so stays cached."""
-
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, threads: Threads, settings: Settings) -> None:
         self.name = os.path.join(settings.shfs_root, folder_name(settings.namespace))
-        if not os.path.exists(settings.shfs_root):
-            os.makedirs(settings.shfs_root, exist_ok=True)
-        self._settings = settings
-        self._threads = ThreadPoolExecutor(settings.num_threads)
+        self._settings, self._threads = settings, threads
 
-    def batch_size(self, num_objects: int) -> int:
+    def batch_size(self, num_objects: int, size: int) -> int:
         """Keeps every thread busy, as each file may be a trip over the network."""
-        share = math.ceil(num_objects / self._settings.num_threads)
+        share = math.ceil(num_objects / self._threads.count)
         return min(self._settings.batch_size, share)
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
 
     def _path(self, name: bytes) -> str:
         text = name.hex()
         return f"{self.name}/{text[:2]}/{text[2:4]}/{text}"
-
-    async def _run(self, work: Callable[[], Any]) -> Any:
-        try:
-            return await asyncio.wrap_future(self._threads.submit(work))
-        except OSError as error:
-            raise StoreError(IO, f"{self.name}: {error}") from None
 
     async def has(self, name: bytes) -> bool:
         def exists() -> bool:
@@ -54,34 +69,37 @@ class Folder:
                 return bool(os.stat(self._path(name)))
             return False
 
-        return bool(await self._run(exists))
+        return await self._threads.run(exists)
+
+    async def touch(self, name: bytes) -> None:
+        # An engine may be allowed only to read.
+        with contextlib.suppress(StoreError):
+            await self._threads.run(os.utime, self._path(name))
 
     async def delete(self, name: bytes) -> None:
         def unlink() -> None:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path(name))
 
-        await self._run(unlink)
+        await self._threads.run(unlink)
 
-    async def put(
-        self, names: Sequence[bytes], buffers: Sequence[Buffer], fill: Visit
-    ) -> None:
+    async def put(self, names: Sequence[bytes], size: int, fill: Visit) -> None:
         def write_all() -> None:
             for index, name in enumerate(names):
-                fill(index, buffers[0])
-                self._write(self._path(name), buffers[0].data)
+                fill(index, data := self._threads.buffer(size))
+                self._write(self._path(name), data)
 
-        await self._run(write_all)
+        await self._threads.run(write_all)
 
-    async def get(
-        self, names: Sequence[bytes], buffers: Sequence[Buffer], use: Visit
-    ) -> None:
+    async def get(self, names: Sequence[bytes], size: int, use: Visit) -> None:
         def read_all() -> None:
             for index, name in enumerate(names):
-                self._read(self._path(name), buffers[0].data)
-                use(index, buffers[0])
+                with open(self._path(name), "rb") as file:
+                    if file.readinto(data := self._threads.buffer(size)) < size:
+                        raise StoreError(CORRUPT, f"{self.name} has a truncated object")
+                use(index, data)
 
-        await self._run(read_all)
+        await self._threads.run(read_all)
 
     def _write(self, path: str, data: memoryview) -> None:
         # Another engine may be writing the same object.
@@ -96,16 +114,3 @@ class Folder:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
             raise
-
-    def _read(self, path: str, data: memoryview) -> None:
-        try:
-            fd = os.open(path, os.O_RDONLY)
-        except FileNotFoundError:
-            raise StoreError(MISSING, f"{self.name} no longer has an object") from None
-        try:
-            while data:
-                if not (count := os.readv(fd, [data])):
-                    raise StoreError(CORRUPT, f"{self.name} has a truncated object")
-                data = data[count:]
-        finally:
-            os.close(fd)

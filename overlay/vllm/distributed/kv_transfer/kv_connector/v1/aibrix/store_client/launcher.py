@@ -1,12 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
-"""Imports AIBrix once, then forks a session for each request to do so.
+"""Imports what a back end needs once, then forks a session whenever asked.
 
 So a session that had to be killed is replaced without importing torch again.
 """
 
 import asyncio
 import contextlib
+import importlib.util
 import logging
 import mmap
 import os
@@ -35,16 +36,25 @@ def _serve(channel_fd: int, slots_fd: int | None = None) -> None:
 
 
 def main(control_fd: int, backend: str) -> None:
-    """Answers with a line: `+` and whether GID indexes work, or `-` and an error."""
-    control = socket.socket(fileno=control_fd)
+    """Answers with `+` and what it can do beyond the least, or `-` and an error."""
+    control, features = socket.socket(fileno=control_fd), []
     try:
-        from . import backends, session  # noqa: F401
+        import msgspec  # noqa: F401
 
-        takes_gid_index = backends.import_backend(backend)
+        from . import session  # noqa: F401
+
+        if backend == "INFINISTORE":
+            from . import backends, cluster  # noqa: F401
+
+            features += ["gid_index"] * backends.TAKES_GID_INDEX
+        if importlib.util.find_spec("xxhash"):
+            from . import chunk_folders, packed_objects  # noqa: F401
+
+            features.append("xxhash")
     except ImportError as error:
         control.send(f"-{error}".encode()[:1000])
         sys.exit(1)
-    control.send(f"+{takes_gid_index:d}".encode())
+    control.send(f"+{' '.join(features)}".encode())
     # AIBrix logs each object that fails. The engine logs what the sessions tell it.
     logging.disable(logging.ERROR)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -2,6 +2,7 @@
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """What an engine process and its store client say to each other."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,6 +16,7 @@ IO = "io"
 MISSING = "missing"
 CORRUPT = "corrupt"
 COPY = "copy"
+FULL = "full"
 
 MAX_ROOTS_PER_REQUEST = 256
 
@@ -27,10 +29,11 @@ class StoreError(Exception):
 
 @dataclass(frozen=True)
 class Part:
-    """Where one object's payload lies in a slot of host memory, in bytes.
+    """Where one part's payload lies in a slot of host memory, in bytes.
 
     Attributes:
         num_writers: How many workers hold these same bytes, and take turns.
+        strand: Which head it is. Parts of one strand have the same readers.
 
     """
 
@@ -40,24 +43,57 @@ class Part:
     strides: tuple[int, ...]
     num_writers: int = 1
     writer_index: int = 0
+    strand: str = ""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def is_written_here(self, root: bytes) -> bool:
+        return root[0] % self.num_writers == self.writer_index
+
+
+@dataclass(frozen=True)
+class Group:
+    """A worker's share of a KV cache group.
+
+    Attributes:
+        parts: By the version of a format.
+        kind: Groups of one kind hold different layers of the same chunks.
+
+    """
+
+    parts: dict[int, list[Part]]
+    kind: int = 0
+    tokens_per_block: int = 1
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The first message. The scheduler's has no parts, and no device."""
+    """The first message. The scheduler's has no groups, and no device.
+
+    Attributes:
+        formats: The versions to read, in turn. The first is also written.
+
+    """
 
     settings: Settings
+    formats: tuple[int, ...]
     device_index: int | None = None
     slot_bytes: int = 0
-    parts_by_group: list[list[Part]] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Request:
-    """Finds, writes or deletes markers, or moves one chunk from or to a slot.
+    """Finds, publishes or withdraws chunks, or moves one from or to a slot.
 
     Attributes:
-        overwrite: Whether to save a chunk although it has a marker.
+        roots: For each chunk, its roots in all the formats that are read, joined.
+        overwrite: Whether to save a chunk although it is published.
+        draft: Sets apart what this engine has saved but not yet published.
+        contents: To publish chunks, the tables of all workers' packs.
+        avoid: The servers or folders to leave alone.
 
     """
 
@@ -68,6 +104,9 @@ class Request:
     slot: int = 0
     empty_blocks: int = 0
     overwrite: bool = False
+    draft: str = ""
+    contents: bytes = b""
+    avoid: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -75,7 +114,8 @@ class Reply:
     """The outcome of a request. It succeeded if there is no cause.
 
     Attributes:
-        done: For markers, whether each was found, written or deleted.
+        done: Whether each chunk was found, published or withdrawn.
+        stuck: The servers or folders that did not answer in time.
 
     """
 
@@ -84,3 +124,4 @@ class Reply:
     empty_blocks: int = 0
     cause: str = ""
     message: str = ""
+    stuck: list[str] = field(default_factory=list)

@@ -1,18 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
-"""The names and bytes of stored objects. Any change here is a new format.
+"""The names of stored chunks, and the bytes of format 1. Neither may change.
 
 A chunk is the KV of a run of tokens in all layers of one kind. Its root hashes all
-that this KV depends on. Each object of the chunk is named by the root and a part:
-a layer and a KV head. A marker, written last, says that all parts are there, so
-that a lookup is one read however many layers and heads there are.
+that this KV depends on. A part is one layer and KV head of it. In format 1 each part
+is an object, named by the root and the part. A marker, written last, says that all
+parts are there, so that a lookup is one read however many layers and heads there are.
 """
 
 import hashlib
 import json
 import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from blake3 import blake3
@@ -27,18 +25,6 @@ _FACTS = struct.Struct("<4sIQ")
 _MAGIC = b"vKVc"
 _CHECKSUM_BYTES = 16
 TRAILER_BYTES = _FACTS.size + _CHECKSUM_BYTES
-
-
-class Buffer(NamedTuple):
-    """Room for one object: its bytes, its payload as an array, and AIBrix's view."""
-
-    data: memoryview
-    payload: Any
-    region: Any
-
-
-# Called with an object's place in a batch and the buffer that it passes through.
-Visit = Callable[[int, Buffer], object]
 
 
 def digest(*facts: object) -> bytes:
@@ -56,9 +42,9 @@ def part_id(layer: str, part: str) -> bytes:
     return digest(layer, part)[: len(MARKER)]
 
 
-def folder_name(namespace: str) -> str:
+def folder_name(namespace: str, version: int = FORMAT_VERSION) -> str:
     """The folder on a file system, and the end of each key in InfiniStore."""
-    return f"{quote(namespace, safe='', errors='replace')}_vllm{FORMAT_VERSION}"
+    return f"{quote(namespace, safe='', errors='replace')}_vllm{version}"
 
 
 def _checksum(name: bytes, data: memoryview) -> bytes:

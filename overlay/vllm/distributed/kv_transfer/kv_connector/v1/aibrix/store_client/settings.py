@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 PREFIX = "AIBRIX_KV_CACHE_OL_"
-# One head of one layer of a 70B Llama then makes an object of 128 KiB.
+# One head of one layer of a 70B Llama is then a part of 128 KiB.
 DEFAULT_CHUNK_TOKENS = 256
 MAX_NAMESPACE_BYTES = 64
 _MIN_TIMEOUT_SECONDS = 0.5
@@ -35,6 +35,8 @@ class Settings:
     num_threads: int
     token_timeout: float
     shfs_root: str
+    shfs_bytes: int
+    format: int
     host: str
     port: int
     rdma: bool
@@ -128,6 +130,13 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     for name, value in _FIXED.items():
         if read.unread.get(name, "").upper() == value:
             read.text(name)
+    version = int(read.choice("L2_CACHE_FORMAT", "2", "1"))
+    shfs_gb = read.number("SHFS_CAPACITY_GB", 0.0, 1 << 30) if backend == "SHFS" else 0
+    if shfs_gb and version == 1:
+        raise ValueError(
+            f"Format 1 keeps to no limit. Remove {PREFIX}L2_CACHE_FORMAT or "
+            f"{PREFIX}SHFS_CAPACITY_GB."
+        )
     chunk_tokens = read.count("BLOCK_SIZE", -1, 1 << 16)
     max_tokens = read.count("MAX_SEQ_LEN", -1)
     return Settings(
@@ -141,6 +150,8 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
         num_threads=read.count("L2_CACHE_NUM_ASYNC_WORKERS", 8, 128),
         token_timeout=read.count("L2_CACHE_PER_TOKEN_TIMEOUT_MS", 20, 60_000) / 1000,
         shfs_root=os.path.expanduser(read.text("SHFS_ROOT", "~/.kv_cache_ol/shfs")),
+        shfs_bytes=math.ceil(shfs_gb * 2**30),
+        format=version,
         host=read.text("INFINISTORE_HOST_ADDR", "127.0.0.1"),
         port=read.count("INFINISTORE_SERVICE_PORT", 12345, 65535),
         rdma=read.choice("INFINISTORE_CONNECTION_TYPE", "RDMA", "TCP") == "RDMA",

@@ -1,0 +1,276 @@
+# SPDX-License-Identifier: Apache-2.0
+# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
+"""Format 2 in a folder: a folder for each chunk, with a pack from each writing rank.
+
+The workers write into a draft, and the scheduler publishes that by renaming it. So
+no reader sees a chunk in the making, and no two hosts ever write to one file.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from . import records
+from .folder import Threads
+from .inventory import DRAFTS
+from .messages import CORRUPT, MISSING, Part, Request, StoreError
+from .objects import TRAILER_BYTES, folder_name
+from .pack_files import read_table
+from .shelf import Fetched, Memory, settle
+from .space import Space
+from .tables import VERSION, Table, parse_contents, table_of
+
+# One system call moves up to so much, which stays in a core's cache to be hashed.
+_CALL_BYTES = 512 << 10
+# Linux takes 1,024 buffers in a call, and a record has two.
+_CALL_RECORDS = 512
+_MAX_TABLES = 4096
+
+
+class _Run(NamedTuple):
+    """Parts whose records follow one another in a pack."""
+
+    pack: str
+    offset: int
+    parts: list[Part]
+    size: int
+
+
+def _runs(table: Table, parts: Sequence[Part]) -> Iterator[_Run]:
+    """Of those of the parts that the pack has."""
+    held = [part for part in parts if part.id in table.records]
+    run = None
+    for part in sorted(held, key=lambda part: table.records[part.id].offset):
+        offset = len(table.data) + table.records[part.id].offset
+        size = part.size + TRAILER_BYTES
+        if (
+            run
+            and run.offset + run.size == offset
+            and run.size + part.size <= _CALL_BYTES + _CALL_RECORDS * TRAILER_BYTES
+            and len(run.parts) < _CALL_RECORDS
+        ):
+            run = run._replace(parts=[*run.parts, part], size=run.size + size)
+            continue
+        if run:
+            yield run
+        run = _Run(table.id.hex(), offset, [part], size)
+    if run:
+        yield run
+
+
+def _move_all(move: Any, fd: int, buffers: list[memoryview], offset: int) -> bool:
+    """`move` is `preadv` or `pwritev`, which may stop short. False at the end."""
+    while buffers:
+        if not (count := move(fd, buffers, offset)):
+            return False
+        offset, done = offset + count, 0
+        while done < len(buffers) and count >= len(buffers[done]):
+            count -= len(buffers[done])
+            done += 1
+        buffers = buffers[done:]
+        if count:
+            buffers[0] = buffers[0][count:]
+    return True
+
+
+class ChunkFolders:
+    def __init__(self, threads: Threads, memory: Memory) -> None:
+        settings = memory.setup.settings
+        self._threads, self._memory = threads, memory
+        self._name = os.path.join(
+            settings.shfs_root, folder_name(settings.namespace, VERSION)
+        )
+        self._space = Space(settings.shfs_root, settings.shfs_bytes)
+        self._tables: dict[str, Table] = {}
+        self._read_plan = functools.lru_cache(256)(self._plan_read)
+        self._write_plan = functools.lru_cache(256)(self._plan_write)
+
+    def _path(self, root: bytes) -> str:
+        return f"{self._name}/{root[:1].hex()}/{root.hex()}"
+
+    def _draft(self, root: bytes, request: Request) -> str:
+        return f"{self._name}/{DRAFTS}/{root.hex()}.{request.draft}"
+
+    def _list(self, folder: str) -> tuple[str, ...]:
+        """The packs in a folder, whose tables are then known."""
+        if len(self._tables) > _MAX_TABLES:
+            self._tables = {}
+        # NFS leaves hidden files for those that are deleted while open.
+        packs = sorted(name for name in os.listdir(folder) if name[0] != ".")
+        for pack in packs:
+            try:
+                if pack not in self._tables:
+                    self._tables[pack] = read_table(f"{folder}/{pack}")
+            except ValueError:
+                raise StoreError(CORRUPT, f"{self._name} has a corrupt pack") from None
+        return tuple(packs)
+
+    def _touch(self, root: bytes) -> bool:
+        """Whether the chunk is there. Its folder's time is that of its last use."""
+        try:
+            os.stat(self._path(root))
+        except FileNotFoundError:
+            return False
+        # An engine may be allowed only to read.
+        with contextlib.suppress(OSError):
+            os.utime(self._path(root))
+        return True
+
+    async def find(self, root: bytes) -> bool:
+        return await self._threads.run(self._touch, root)
+
+    async def mark(self, root: bytes, request: Request) -> bool:
+        def publish() -> bool:
+            if self._touch(root) or not os.path.isdir(draft):
+                return self._touch(root)
+            have = {p for pack in self._list(draft) for p in self._tables[pack].records}
+            if any(t.records.keys() - have for t in parse_contents(request.contents)):
+                raise StoreError(
+                    MISSING,
+                    f"{self._name} lacks what a worker saved. If that goes on, check "
+                    "that all nodes of this engine mount one folder",
+                )
+            os.makedirs(os.path.dirname(self._path(root)), exist_ok=True)
+            try:
+                os.rename(draft, self._path(root))
+            except OSError as error:
+                # Another engine has just published it.
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+            return True
+
+        draft = self._draft(root, request)
+        try:
+            return await self._threads.run(publish)
+        finally:
+            await self._threads.run(shutil.rmtree, draft, True)
+
+    async def unmark(self, root: bytes) -> None:
+        await self._threads.run(shutil.rmtree, self._path(root), True)
+
+    async def _in_threads(
+        self,
+        folder: str,
+        runs: list[_Run],
+        flags: int,
+        move: Callable[[int, _Run], int],
+    ) -> int:
+        """Gives each thread some runs in a row. Returns the most that a move did."""
+
+        def work(some: list[_Run]) -> int:
+            fds: dict[str, int] = {}
+            with contextlib.ExitStack() as stack:
+                for pack in {run.pack for run in some}:
+                    fds[pack] = os.open(f"{folder}/{pack}", flags)
+                    stack.callback(os.close, fds[pack])
+                return max(move(fds[run.pack], run) for run in some)
+
+        size = sum(run.size for run in runs)
+        step = -(-len(runs) // min(self._threads.count, size // _CALL_BYTES + 1)) or 1
+        shares = (runs[i : i + step] for i in range(0, len(runs), step))
+        results: list[int] = await settle(self._threads.run(work, s) for s in shares)
+        return max(results, default=0)
+
+    def _buffers(
+        self, slot: int, run: _Run
+    ) -> Iterator[tuple[Part, bool, memoryview, memoryview]]:
+        """For each part: whether its payload's buffer is its place in the slot, that
+        buffer, and its trailer's. A head that lies among others needs a copy."""
+        spare = self._threads.buffer(run.size)
+        for part in run.parts:
+            view = self._memory.view(slot, part)
+            in_place = view.flags.c_contiguous
+            payload = view.data.cast("B") if in_place else spare[: part.size]
+            spare = spare if in_place else spare[part.size :]
+            yield part, in_place, payload, spare[:TRAILER_BYTES]
+            spare = spare[TRAILER_BYTES:]
+
+    def _plan_write(self, index: int, turn: bytes) -> tuple[Table, list[_Run]]:
+        """All of a rank's groups of one kind share a pack, and fill it in any order."""
+        groups = self._memory.setup.groups
+        alike = [group for group in groups if group.kind == groups[index].kind]
+        parts = [p for g in alike for p in g.parts[VERSION] if p.is_written_here(turn)]
+        table = table_of(parts)
+        return table, [*_runs(table, groups[index].parts[VERSION])]
+
+    async def save(self, root: bytes, request: Request) -> int:
+        def create() -> None:
+            os.makedirs(draft, exist_ok=True)
+            with open(path, "xb") as file:
+                file.truncate(len(table.data) + table.size)
+
+        def prepare() -> bool:
+            if not request.overwrite and os.path.exists(self._path(root)):
+                return False
+            if not os.path.exists(path):
+                self._space.take(len(table.data) + table.size, deadline, create)
+            with open(path, "r+b") as file:
+                file.write(table.data)
+            return True
+
+        def write(fd: int, run: _Run) -> int:
+            buffers: list[memoryview] = []
+            for part, in_place, payload, end in self._buffers(request.slot, run):
+                if not in_place:
+                    self._memory.gather(request.slot, part, payload)
+                end[:] = records.trailer(root + part.id, payload, empty_tokens)
+                buffers += payload, end
+            return _move_all(os.pwritev, fd, buffers, run.offset)
+
+        table, runs = self._write_plan(request.group, root[:1])
+        draft, deadline = (
+            self._draft(root, request),
+            time.monotonic() + request.seconds / 2,
+        )
+        path, empty_tokens = (
+            f"{draft}/{table.id.hex()}",
+            self._memory.empty_tokens(request),
+        )
+        try:
+            if not runs or not await self._threads.run(prepare):
+                return 0
+            await self._in_threads(draft, runs, os.O_WRONLY, write)
+        except StoreError:
+            # The chunk cannot be published now, and the disk may need the room.
+            await self._threads.run(shutil.rmtree, draft, True)
+            raise
+        return sum(run.size for run in runs)
+
+    def _plan_read(self, group: int, packs: tuple[str, ...]) -> list[_Run]:
+        parts, runs = self._memory.setup.groups[group].parts[VERSION], list[_Run]()
+        for table in map(self._tables.__getitem__, packs):
+            runs += _runs(table, parts)
+            parts = [part for part in parts if part.id not in table.records]
+        if parts:
+            raise StoreError(MISSING, f"{self._name} lacks a part of a chunk")
+        return runs
+
+    async def fetch(self, root: bytes, request: Request) -> Fetched | None:
+        def plan() -> list[_Run] | None:
+            with contextlib.suppress(FileNotFoundError):
+                return self._read_plan(request.group, self._list(self._path(root)))
+            return None
+
+        def read(fd: int, run: _Run) -> int:
+            places, most = [*self._buffers(request.slot, run)], 0
+            buffers = [buffer for place in places for buffer in place[2:]]
+            if not _move_all(os.preadv, fd, buffers, run.offset):
+                raise StoreError(CORRUPT, f"{self._name} has a truncated pack")
+            for part, in_place, payload, end in places:
+                if (empty := records.check(root + part.id, payload, end)) is None:
+                    raise StoreError(CORRUPT, f"{self._name} has a corrupt pack")
+                if not in_place:
+                    self._memory.scatter(request.slot, part, payload)
+                most = max(most, empty)
+            return most
+
+        if (runs := await self._threads.run(plan)) is None:
+            return None
+        tokens = await self._in_threads(self._path(root), runs, os.O_RDONLY, read)
+        empty_blocks = self._memory.empty_blocks(request, tokens)
+        return Fetched(sum(run.size for run in runs), empty_blocks)

@@ -1,0 +1,124 @@
+"""A folder stays under its limit, and keeps what was used last."""
+
+import fcntl
+import os
+import time
+
+import pytest
+
+from testbed import store
+from testbed.sim import store_soak
+from testbed.sim.engine import run_until
+from testbed.sim.pair import new_prompt
+from testbed.sim.store import CHUNK
+
+# A chunk of the dense model from one rank, in whole pages and one more.
+CHUNK_BYTES = 14 * 4096
+
+
+def room_for(chunks):
+    return {"SHFS_CAPACITY_GB": chunks * CHUNK_BYTES / 2**30}
+
+
+def prompts(count):
+    return [new_prompt(CHUNK + 1) for _ in range(count)]
+
+
+def fill(engine, count):
+    for prompt in prompts(count):
+        engine.serve(prompt)
+
+
+def test_the_least_recently_used_goes(start, folder):
+    engine, (used, unused) = start("1x1", **room_for(10)), prompts(2)
+    engine.serve_all([used, unused])
+    reader = start("2x2")
+    for _ in range(8):
+        fill(engine, 3)
+        assert store_soak.size_of(folder) <= 10 * CHUNK_BYTES
+        reader.manager._index._seen.clear()
+        assert reader.serve(used) == CHUNK
+    assert len(store.published(folder)) >= 8 and reader.serve(unused) == 0
+    assert not engine.count("errors") + reader.count("errors")
+
+
+def test_an_engine_with_no_limit_keeps_to_the_folders(start, folder):
+    fill(start("1x1", **room_for(5)), 1)
+    fill(other := start("1x1"), 12)
+    assert 3 <= len(store.published(folder)) <= 5 and not other.count("errors")
+    (folder / "vllm-ledger").unlink()
+    fill(other, 12)
+    assert len(store.published(folder)) > 12
+
+
+def test_format_1_counts_and_goes_in_its_turn(start, folder):
+    (old,) = prompts(1)
+    start("1x1", L2_CACHE_FORMAT=1).serve(old)
+    (notes := folder / "aibrix_vllm1/notes.txt").write_text("mine")
+    engine = start("1x1", **room_for(10))
+    fill(engine, 2)
+    assert start("1x2").serve(old) == CHUNK
+    fill(engine, 12)
+    assert [f for f in store.files(folder) if "vllm1" in str(f)] == [notes]
+
+
+@pytest.mark.parametrize("damage", [b"", b"vKVl" + bytes(60), os.urandom(44)], ids=len)
+def test_a_damaged_ledger_is_counted_again(start, folder, damage):
+    fill(engine := start("1x1", **room_for(5)), 4)
+    (folder / "vllm-ledger").write_bytes(damage)
+    for _ in range(4):
+        fill(engine, 1)
+        assert store_soak.size_of(folder) <= 5 * CHUNK_BYTES
+    assert engine.count("chunks_stored") == 8
+
+
+def test_a_frozen_engine_that_has_the_lock_stops_only_stores(start, folder, vllm_log):
+    engine = start("1x1", L2_CACHE_PER_TOKEN_TIMEOUT_MS=1000 // CHUNK, **room_for(5))
+    engine.serve(prompt := new_prompt(CHUNK + 1))
+    with (folder / "vllm-ledger").open() as ledger:
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        fill(engine, 1)
+        assert engine.serve(prompt) == CHUNK
+    assert (
+        "another engine keeps" in vllm_log.text and engine.count("chunks_stored") == 1
+    )
+
+
+def test_a_limit_below_one_chunk(start, folder):
+    fill(engine := start("1x1", **room_for(0.5)), 1)
+    assert engine.count("errors", "full") and not store.files(folder)
+
+
+def test_abandoned_drafts_go_even_with_no_limit(start, folder):
+    old, young = (folder / f"aibrix_vllm2/drafts/{'0' * 64}.{n}" for n in "ab")
+    for draft in old, young:
+        draft.mkdir(parents=True)
+        (draft / ("0" * 16)).touch()
+    os.utime(old, (time.time() - 7200,) * 2)
+    fill(start("1x1"), 1)
+    run_until(lambda: not old.exists())
+    assert young.exists()
+
+
+def test_the_command_beside_a_running_engine(start, folder, stagewise):
+    engine, (first, second) = start("2x2", **room_for(100)), prompts(2)
+    start("1x2", L2_CACHE_FORMAT=1).serve(first)
+    engine.serve(second)
+    report = stagewise("store", "show", folder)[1]
+    assert [row["chunks"] for row in report["namespaces"]] == [1, 1]
+    assert report["limit"] == 100 * CHUNK_BYTES
+    assert stagewise("store", "verify", folder)[0] == 0
+    assert stagewise("store", "prune", folder, "--keep-gb=0")[1]["removed"] == 2
+    assert not store.files(folder)
+    assert [engine.serve(second), engine.serve(second)] == [0, CHUNK]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("rounds", [40, pytest.param(1500, marks=pytest.mark.slow)])
+def test_soak(folder, rounds):
+    seen = store_soak.run(folder, rounds)
+    print(seen)
+    # The ledger counts a page more for each file, and these files are small.
+    assert 0.6 < seen["fullest"] <= 1
+    assert seen["hits"] and seen["kills"] and seen["damaged"] and seen["corrupt"]
+    assert seen["written"] > 3

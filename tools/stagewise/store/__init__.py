@@ -1,0 +1,1 @@
+"""What `stagewise store` does: looks after the folder of a KV store."""
