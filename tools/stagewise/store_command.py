@@ -130,12 +130,16 @@ def _remove(items: list[Any]) -> list[Any]:
     for item in _tracked(items, "Removing"):
         if item.was_used_since():
             continue
-        if not item.remove():
+        try:
+            item.remove()
+        except FileNotFoundError:
+            continue
+        except OSError as error:
             raise StagewiseError(
                 "os-error",
-                f"cannot remove {item.folder or item.files[0]}, after {len(gone)} "
-                "others. Run this as the engines' user.",
-            )
+                f"cannot remove a chunk, after {len(gone)} others: {error}. Run this "
+                "as the engines' user.",
+            ) from None
         gone.append(item)
     return gone
 

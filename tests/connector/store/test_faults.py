@@ -87,20 +87,44 @@ def test_a_chunk_that_one_stage_failed_to_save_is_not_published(
     assert store.objects(folder) and not store.published(folder)
 
 
-def test_a_stage_that_saves_to_another_folder(start, folder, tmp_path, vllm_log):
+def second_stage_in(folder):
     def move(worker):
         def warm_up():
             spec = worker.connector._spec
-            spec.settings = replace(spec.settings, shfs_root=str(tmp_path / "local"))
+            spec.settings = replace(spec.settings, shfs_root=str(folder))
             Worker.compile_or_warm_up_model(worker)
 
         if worker.stage:
             worker.compile_or_warm_up_model = warm_up
 
-    engine = start("1x2", prepare=move)
+    return move
+
+
+def test_a_stage_that_saves_to_another_folder(start, folder, tmp_path, vllm_log):
+    engine = start("1x2", prepare=second_stage_in(tmp_path / "local"))
     engine.serve(new_prompt(LENGTH))
     assert not store.files(folder) and not engine.count("chunks_stored")
     assert "all nodes of this engine mount one folder" in vllm_log.text
+
+
+def test_format_1_with_a_folder_on_each_node(start, tmp_path):
+    prepare = second_stage_in(tmp_path / "local")
+    engine, prompt = (
+        start("1x2", L2_CACHE_FORMAT=1, prepare=prepare),
+        new_prompt(LENGTH),
+    )
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, WHOLE]
+
+
+def test_a_chunk_is_not_loaded_before_it_is_published(start):
+    engine, prompt = start("1x1"), new_prompt(LENGTH)
+    link, call = engine.manager._index._link, engine.manager._index._link.call
+    link.call = lambda request: (
+        time.sleep(0.5 * (request.op == "mark")) or call(request)
+    )
+    engine.submit(prompt, max_tokens=1)
+    run_until(lambda: engine.manager._index.is_writing, engine)
+    assert engine.serve(prompt) == WHOLE and not engine.count("errors")
 
 
 def test_down_at_start_up(start, folder, vllm_log):
@@ -199,6 +223,16 @@ def test_a_slot_is_not_used_while_a_killed_read_may_land_there(start, l1):
     assert engine.serve(other) == 0
     hung.has_exited.return_value = True
     assert engine.serve(prompt) == CHUNK
+
+
+def test_such_a_slot_does_not_block_the_l1(start):
+    engine = start("1x1", L1_CACHE_ENABLED=1, L1_CACHE_CAPACITY_GB=8 * SLOT / 2**30)
+    link = engine.half(engine.workers[0]).connector_worker.worker._link
+    link._dying[0] = Mock(**{"has_exited.return_value": False})
+    engine.serve(new_prompt(CHUNK + 1))
+    prompt = new_prompt(CHUNK + 1)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, CHUNK]
+    assert engine.count("errors", "copy") == engine.count("chunk_hits", "l1") == 1
 
 
 def test_clients_that_crash_are_replaced(start):

@@ -172,9 +172,28 @@ def test_new_weights_share_nothing_with_the_old(start, l1, when, vllm_log):
     assert start("1x1", MODEL).serve(own) == 0
     assert "The weights are not known to be those" in vllm_log.text
 
+    # The device may still hold KV of the other weights.
     change_weights(engine, -1)
     assert engine.scheduler.reset_connector_cache()
-    assert engine.serve(own) == WHOLE
+    assert engine.serve(own) == 0
+
+
+@pytest.mark.parametrize("nixl", [None, 0], ids=["alone", "beside-nixl"])
+def test_weights_that_are_reloaded_while_a_prompt_is_computed(start, nixl):
+    """A request came between the reset and the reload, and found them unchanged."""
+    engine = start("1x1", MODEL, nixl=nixl, max_num_batched_tokens=CHUNK)
+    assert engine.scheduler.reset_connector_cache()
+    reply = engine.submit(prompt := new_prompt(7 * CHUNK + 1))
+    run_until(lambda: reply.id in engine.executor.first_computed, engine)
+    engine.core.collective_rpc(lambda worker: change_weights(engine, 1))
+    engine.settle()
+    assert start("1x1", MODEL).serve(prompt) == CHUNK
+
+
+def test_a_call_that_leaves_the_weights_alone(start):
+    engine, prompt = start("1x1", MODEL), new_prompt(LENGTH)
+    engine.core.collective_rpc(lambda worker: None)
+    assert [engine.serve(prompt), start("1x2", MODEL).serve(prompt)] == [0, WHOLE]
 
 
 @pytest.mark.parametrize("nixl", [None, 0], ids=["alone", "beside-nixl"])

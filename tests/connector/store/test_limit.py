@@ -11,6 +11,7 @@ from testbed.sim import store_soak
 from testbed.sim.engine import run_until
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK
+from vllm.distributed.kv_transfer.kv_connector.v1.aibrix.store_client import space
 
 # A chunk of the dense model from one rank, in whole pages and one more.
 CHUNK_BYTES = 14 * 4096
@@ -98,6 +99,25 @@ def test_abandoned_drafts_go_even_with_no_limit(start, folder):
     fill(start("1x1"), 1)
     run_until(lambda: not old.exists())
     assert young.exists()
+
+
+def test_a_draft_that_is_published_during_a_sweep_stays_counted(folder, monkeypatch):
+    def publish_meanwhile(root):
+        yield from scan(root)
+        draft.rename(folder / "elsewhere")
+
+    (draft := folder / f"aibrix_vllm2/drafts/{'0' * 64}.a").mkdir(parents=True)
+    (draft / ("0" * 16)).write_bytes(bytes(4096))
+    scan = space.scan
+    monkeypatch.setattr(space, "scan", publish_meanwhile)
+    space.Space(str(folder), limit=8192)._sweep(4096)
+    assert space.Ledger.of((folder / space.LEDGER).read_bytes()).used == 8192
+
+
+def test_a_sweep_that_finds_the_limit_lifted_removes_nothing(start, folder):
+    fill(start("1x1"), 2)
+    space.Space(str(folder), limit=0)._sweep(4096)
+    assert len(store.published(folder)) == 2
 
 
 def test_the_command_beside_a_running_engine(start, folder, stagewise):

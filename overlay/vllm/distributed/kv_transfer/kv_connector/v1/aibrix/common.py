@@ -12,6 +12,9 @@ from ..base import KVConnectorHandshakeMetadata, KVConnectorWorkerMetadata
 from ..offloading.common import OffloadingWorkerMetadata
 from .metrics import Series
 
+# A chunk failed because a killed client's read may yet land in its slot.
+UNSAFE_SLOT = "unsafe slot"
+
 
 class Geometry(NamedTuple):
     """What all processes of an engine must agree on.

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..base import (
     KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorWorkerMetadata,
 )
@@ -26,15 +27,13 @@ from ..offloading.worker import OffloadingConnectorWorker
 from ..offloading_connector import OffloadingConnector
 from .common import Scope, WorkerFacts, WorkerReport
 from .identity import RequestSalts, engine_facts
-from .loaded_weights import sample_weights
+from .loaded_weights import WeightWatch
 from .manager import AIBrixManager
 from .pages import describe_pages, kind_of
 from .spec import AIBrixOffloadingSpec, spec_config
 from .store_client.objects import digest
 from .store_client.tables import in_objects, table_of
 from .worker import AIBrixWorker
-
-logger = init_logger(__name__)
 
 
 def _with_extra_config(vllm_config: VllmConfig, extra: dict[str, Any]) -> VllmConfig:
@@ -62,9 +61,7 @@ class AIBrixOffloadingConnector(OffloadingConnector):
             self._manager = self.scheduler.manager
             self._salts = RequestSalts(vllm_config)
             self._engine_facts = engine_facts(vllm_config)
-            self._sample_weights: Callable[[], list[str | None]] | None = None
-            self._first_weights: list[str | None] = []
-            self._was_reset = False
+            self._weights: WeightWatch | None = None
 
     @property
     def _worker_half(self) -> OffloadingConnectorWorker:
@@ -146,23 +143,22 @@ class AIBrixOffloadingConnector(OffloadingConnector):
 
     def bind_collective_rpc(self, collective_rpc: Callable[..., list[Any]]) -> None:
         if self._manager.geometry.backend:
-            self._sample_weights = lambda: collective_rpc(sample_weights)
-            self._first_weights = self._sample_weights()
+            self._weights = WeightWatch(collective_rpc)
+
+    def on_collective_rpc(self) -> None:
+        if self._weights:
+            self._weights.note_rpc()
 
     def _check_weights(self) -> None:
-        """A reset comes before or after a change of weights, but by the time that a
-        request is scheduled the change is over."""
-        self._was_reset = False
-        if self._sample_weights is None:
-            return
-        if all(self._first_weights) and self._sample_weights() == self._first_weights:
-            self._manager.share_again()
-        else:
-            logger.warning(
-                "The weights are not known to be those that this engine started with. "
-                "It shares no KV with others through the store until they are, after a "
-                "reset of its connector's cache."
-            )
+        if self._weights and (are_same := self._weights.check()) is not None:
+            self._manager.set_sharing(are_same)
+
+    def build_connector_meta(
+        self, scheduler_output: SchedulerOutput
+    ) -> KVConnectorMetadata:
+        if scheduler_output.total_num_scheduled_tokens:
+            self._check_weights()
+        return super().build_connector_meta(scheduler_output)
 
     def on_lora_added(self, lora_request: LoRARequest) -> None:
         self._salts.note_adapter(lora_request)
@@ -174,8 +170,7 @@ class AIBrixOffloadingConnector(OffloadingConnector):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if self._was_reset:
-            self._check_weights()
+        self._check_weights()
         count, is_async = super().get_num_new_matched_tokens(
             request, num_computed_tokens
         )
@@ -199,7 +194,8 @@ class AIBrixOffloadingConnector(OffloadingConnector):
         super().update_connector_output(connector_output)
 
     def reset_cache(self) -> bool | None:
-        self._was_reset = True
+        if self._weights:
+            self._weights.note_reset()
         done: bool | None = super().reset_cache()
         return done
 

@@ -147,7 +147,7 @@ class RequestSalts:
             work, future = self._tasks.get()
             try:
                 future.set_result(work())
-            except (OSError, ValueError):
+            except Exception:
                 future.set_result(None)
 
     def _read_adapter(self, lora: LoRARequest, asked: int) -> None:

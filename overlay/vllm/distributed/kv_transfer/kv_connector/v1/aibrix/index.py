@@ -35,6 +35,8 @@ class StoreIndex(AsyncLookupManager):
         self._damaged: LRUCache[bytes, bool] = LRUCache(_MAX_REMEMBERED)
         self._writer = ThreadPoolExecutor(1, "vllm_aibrix_markers")
         self._writes: deque[tuple[list[bytes], Future[list[bool]]]] = deque()
+        # A chunk cannot be loaded before it is published.
+        self._publishing: set[bytes] = set()
         self._deadlines: dict[str, float] = {}
         super().__init__("aibrix")
 
@@ -59,6 +61,8 @@ class StoreIndex(AsyncLookupManager):
 
     def has(self, root: bytes, req_context: ReqContext) -> bool | None:
         """None until the store has answered."""
+        if root in self._publishing:
+            return None
         if root in self._seen:
             return True
         found: bool | None = self.lookup(OffloadKey(root), req_context)
@@ -85,6 +89,7 @@ class StoreIndex(AsyncLookupManager):
         for root in roots:
             self._seen[root] = True
             self._damaged.pop(root, None)
+        self._publishing.update(roots)
         self.mark_present(list(map(OffloadKey, roots)))
         write = self._writer.submit(self._call, "mark", roots, contents)
         self._writes.append((roots, write))
@@ -105,6 +110,7 @@ class StoreIndex(AsyncLookupManager):
         self.flush()
         while self._writes and self._writes[0][1].done():
             roots, write = self._writes.popleft()
+            self._publishing.difference_update(roots)
             failed = [root for root, done in zip(roots, write.result()) if not done]
             self.doubt(failed)
             self._tally.add(metrics.STORED, count=len(roots) - len(failed))

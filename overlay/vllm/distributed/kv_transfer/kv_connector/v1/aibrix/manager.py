@@ -31,7 +31,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ..offloading.metrics import OffloadingConnectorStats
 from . import metrics
-from .common import Chunk, Chunks, Geometry, Scope, WorkerReport
+from .common import UNSAFE_SLOT, Chunk, Chunks, Geometry, Scope, WorkerReport
 from .index import StoreIndex
 from .slots import Slots
 from .store_client.messages import COPY, CORRUPT, MISSING, Setup
@@ -163,8 +163,11 @@ class AIBrixManager(OffloadingManager):
 
     def _end(self, chunk: Chunk) -> None:
         self._in_flight.pop(chunk.ticket, None)
-        self._failures.pop(chunk.ticket, None)
+        cause = self._failures.pop(chunk.ticket, None)
         if chunk.slot is not None:
+            if cause == UNSAFE_SLOT:
+                # As if just used, so that all other slots are taken before it.
+                self._slots.cache(object(), chunk.slot)
             self._slots.release(chunk.slot)
 
     def on_new_request(self, req_context: ReqContext) -> RequestOffloadingContext:
@@ -334,18 +337,15 @@ class AIBrixManager(OffloadingManager):
     def _is_writing(self) -> bool:
         return bool(self._index and self._index.is_writing)
 
-    def _set_epoch(self, epoch: bytes) -> None:
-        self._epoch = epoch
+    def set_sharing(self, is_shared: bool) -> None:
+        """Moves to the keys of all engines, or to new ones of this engine's own."""
+        self._epoch = b"" if is_shared else os.urandom(16)
         for state in self._requests.values():
             state.entries.clear()
 
-    def share_again(self) -> None:
-        """Returns to the keys of all engines, as a reset left the weights alone."""
-        self._set_epoch(b"")
-
     def reset_cache(self) -> None:
         """Other engines use the store too, so this one moves to keys of its own."""
-        self._set_epoch(os.urandom(16))
+        self.set_sharing(False)
         self._slots.forget_all()
         self._storing.clear()
         self._loads.clear()

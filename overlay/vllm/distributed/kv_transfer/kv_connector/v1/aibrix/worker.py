@@ -24,7 +24,7 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 
 from . import metrics
-from .common import Chunk, Chunks, Geometry
+from .common import UNSAFE_SLOT, Chunk, Chunks, Geometry
 from .host_memory import HostMemory, Span
 from .link import StoreLink
 from .pages import Pages
@@ -159,7 +159,7 @@ class AIBrixWorker(OffloadingWorker):
         for piece in list(pieces):
             if piece.chunk.slot is not None and self._is_unsafe(piece.chunk.slot):
                 self._tally.add(metrics.ERRORS, COPY)
-                self._fail(job, piece, COPY)
+                self._fail(job, piece, UNSAFE_SLOT)
         self._jobs[job_id] = job
         return job
 

@@ -53,14 +53,17 @@ class Item(NamedTuple):
             return os.stat(self.folder or self.files[0]).st_mtime > self.used
         return False
 
-    def remove(self) -> bool:
-        """Whether it is gone. What a kill leaves of it is a miss for any reader."""
+    def remove(self) -> None:
+        """What a kill leaves of it is a miss for any reader.
+
+        Raises:
+            FileNotFoundError: If it has gone, or has been published from a draft.
+
+        """
         if self.folder:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.rmtree(self.folder)
         for file in () if self.folder else self.files:
-            with contextlib.suppress(OSError):
-                os.unlink(file)
-        return not any(map(os.path.lexists, self.files))
+            os.unlink(file)
 
 
 def _entries(

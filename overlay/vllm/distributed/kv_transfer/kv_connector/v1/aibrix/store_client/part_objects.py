@@ -96,8 +96,7 @@ class PartObjects:
             names = [root + part.id for part in batch]
             await self._objects.get(names, size, unpack)
 
-        if not await self._objects.has(root + MARKER):
-            return None
+        # The marker may be in a folder that only the scheduler's node has.
         empty_blocks = {0}
         num_bytes = await self._in_batches(self._parts(request), receive)
         return Fetched(num_bytes, max(empty_blocks))

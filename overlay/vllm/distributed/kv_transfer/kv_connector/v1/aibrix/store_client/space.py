@@ -143,7 +143,8 @@ class Space:
 
     def _tidy(self) -> None:
         for item in surplus([*scan(self._root, True)], math.inf, time.time()):
-            item.remove()
+            with contextlib.suppress(OSError):
+                item.remove()
 
     def _sweep(self, room: int) -> None:
         with _locked(os.path.join(self._root, _SWEEP_LOCK), 0) as lock:
@@ -154,12 +155,17 @@ class Space:
                 write,
             ):
                 write()
+            # It has been lifted meanwhile.
+            if not before.limit:
+                return
             items = [*scan(self._root)]
             left = sum(item.size for item in items)
             keep = min(_LOW * before.limit, before.limit - room)
             for item in surplus(items, keep, time.time()):
-                if not item.was_used_since() and item.remove():
-                    left -= item.size
+                with contextlib.suppress(OSError):
+                    if not item.was_used_since():
+                        item.remove()
+                        left -= item.size
             with self._ledger(time.monotonic() + _SWEEP_LOCK_SECONDS) as (
                 ledger,
                 write,
