@@ -24,7 +24,8 @@ from testbed.sim.pair import new_prompt
 
 MEASURE = "InfiniStore load"
 OBJECT_BYTES = 2 << 20
-OTHER_SIZES = (128 << 10, 512 << 10, 8 << 20)
+# Larger objects can hang the server.
+OTHER_SIZES = (32 << 10, 128 << 10, 512 << 10)
 _PATIENT = {"L2_CACHE_PER_TOKEN_TIMEOUT_MS": 1000}
 
 

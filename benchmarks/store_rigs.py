@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 from typing import Any
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import psutil
 
@@ -13,7 +13,6 @@ from stagewise_testbed import fake_cuda
 from testbed import store
 from testbed.sim.engine import run_until
 from vllm.config import KVTransferConfig
-from vllm.v1.kv_offload.cpu import spec as cpu_spec
 
 CHUNK_TOKENS = 256
 # Nothing waits for a disk here, so more threads than cores only get in the way.
@@ -111,6 +110,4 @@ class TieringRig(_OffloadingRig):
             "cpu_bytes_to_use": cache_bytes(model, tokens),
             "secondary_tiers": [{"type": "fs", "root_dir": str(folder)}],
         }
-        gpu = Mock(wraps=cpu_spec.current_platform, is_cuda_alike=lambda: True)
-        with patch.object(cpu_spec, "current_platform", gpu):
-            super().__init__(model, layout, "OffloadingConnector", extra)
+        super().__init__(model, layout, "OffloadingConnector", extra)

@@ -17,6 +17,7 @@ from testbed.sim.model import Model, answer
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK, StoreEngine
 from vllm.distributed.kv_transfer.kv_connector.v1 import aibrix
+from vllm.distributed.kv_transfer.kv_connector.v1.aibrix.store_client import tables
 
 LENGTH, WHOLE = 7 * CHUNK + 9, 7 * CHUNK
 # An emulated server is slow. A call may take three seconds.
@@ -173,6 +174,15 @@ def test_a_chunk_is_few_objects_and_format_1_is_still_read(servers, start):
     # One for each head, the contents and the marker.
     assert servers[0].num_objects == 13 + 6
     assert start("4x3", servers[0]).serve(longer) == 2 * CHUNK
+
+
+def test_objects_of_the_largest_size_do_not_hang_the_server(servers):
+    data = numpy.ones(tables.OBJECT_BYTES, numpy.uint8)
+    with servers[0].connect() as connection:
+        connection.tcp_write_cache("large", data.ctypes.data, data.size)
+        for _ in range(1000):
+            assert connection.check_exist("large")
+            assert len(connection.tcp_read_cache("large")) == data.size
 
 
 def test_a_full_server(servers, start):

@@ -12,70 +12,19 @@ import functools
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-from . import records
 from .folder import Threads
 from .inventory import DRAFTS
-from .messages import CORRUPT, MISSING, Part, Request, StoreError
-from .objects import TRAILER_BYTES, folder_name
+from .messages import CORRUPT, MISSING, Request, StoreError
+from .objects import folder_name
 from .pack_files import read_table
+from .runs import RUN_BYTES, Run, Transfer, runs_of
 from .shelf import Fetched, Memory, settle
 from .space import Space
 from .tables import VERSION, Table, parse_contents, table_of
 
-# One system call moves up to so much, which stays in a core's cache to be hashed.
-_CALL_BYTES = 512 << 10
-# Linux takes 1,024 buffers in a call, and a record has two.
-_CALL_RECORDS = 512
 _MAX_TABLES = 4096
-
-
-class _Run(NamedTuple):
-    """Parts whose records follow one another in a pack."""
-
-    pack: str
-    offset: int
-    parts: list[Part]
-    size: int
-
-
-def _runs(table: Table, parts: Sequence[Part]) -> Iterator[_Run]:
-    """Of those of the parts that the pack has."""
-    held = [part for part in parts if part.id in table.records]
-    run = None
-    for part in sorted(held, key=lambda part: table.records[part.id].offset):
-        offset = len(table.data) + table.records[part.id].offset
-        size = part.size + TRAILER_BYTES
-        if (
-            run
-            and run.offset + run.size == offset
-            and run.size + part.size <= _CALL_BYTES + _CALL_RECORDS * TRAILER_BYTES
-            and len(run.parts) < _CALL_RECORDS
-        ):
-            run = run._replace(parts=[*run.parts, part], size=run.size + size)
-            continue
-        if run:
-            yield run
-        run = _Run(table.id.hex(), offset, [part], size)
-    if run:
-        yield run
-
-
-def _move_all(move: Any, fd: int, buffers: list[memoryview], offset: int) -> bool:
-    """`move` is `preadv` or `pwritev`, which may stop short. False at the end."""
-    while buffers:
-        if not (count := move(fd, buffers, offset)):
-            return False
-        offset, done = offset + count, 0
-        while done < len(buffers) and count >= len(buffers[done]):
-            count -= len(buffers[done])
-            done += 1
-        buffers = buffers[done:]
-        if count:
-            buffers[0] = buffers[0][count:]
-    return True
 
 
 class ChunkFolders:
@@ -156,13 +105,13 @@ class ChunkFolders:
     async def _in_threads(
         self,
         folder: str,
-        runs: list[_Run],
+        runs: list[Run],
         flags: int,
-        move: Callable[[int, _Run], int],
+        move: Callable[[int, Run], int],
     ) -> int:
         """Gives each thread some runs in a row. Returns the most that a move did."""
 
-        def work(some: list[_Run]) -> int:
+        def work(some: list[Run]) -> int:
             fds: dict[str, int] = {}
             with contextlib.ExitStack() as stack:
                 for pack in {run.pack for run in some}:
@@ -171,32 +120,21 @@ class ChunkFolders:
                 return max(move(fds[run.pack], run) for run in some)
 
         size = sum(run.size for run in runs)
-        step = -(-len(runs) // min(self._threads.count, size // _CALL_BYTES + 1)) or 1
+        step = -(-len(runs) // min(self._threads.count, size // RUN_BYTES + 1)) or 1
         shares = (runs[i : i + step] for i in range(0, len(runs), step))
         results: list[int] = await settle(self._threads.run(work, s) for s in shares)
         return max(results, default=0)
 
-    def _buffers(
-        self, slot: int, run: _Run
-    ) -> Iterator[tuple[Part, bool, memoryview, memoryview]]:
-        """For each part: whether its payload's buffer is its place in the slot, that
-        buffer, and its trailer's. A head that lies among others needs a copy."""
-        spare = self._threads.buffer(run.size)
-        for part in run.parts:
-            view = self._memory.view(slot, part)
-            in_place = view.flags.c_contiguous
-            payload = view.data.cast("B") if in_place else spare[: part.size]
-            spare = spare if in_place else spare[part.size :]
-            yield part, in_place, payload, spare[:TRAILER_BYTES]
-            spare = spare[TRAILER_BYTES:]
+    def _transfer(self, request: Request, run: Run) -> Transfer:
+        return Transfer(self._memory, request.slot, run, self._threads.buffer(run.size))
 
-    def _plan_write(self, index: int, turn: bytes) -> tuple[Table, list[_Run]]:
+    def _plan_write(self, index: int, turn: bytes) -> tuple[Table, list[Run]]:
         """All of a rank's groups of one kind share a pack, and fill it in any order."""
         groups = self._memory.setup.groups
         alike = [group for group in groups if group.kind == groups[index].kind]
         parts = [p for g in alike for p in g.parts[VERSION] if p.is_written_here(turn)]
         table = table_of(parts)
-        return table, [*_runs(table, groups[index].parts[VERSION])]
+        return table, [*runs_of(table, groups[index].parts[VERSION])]
 
     async def save(self, root: bytes, request: Request) -> int:
         def create() -> None:
@@ -213,14 +151,9 @@ class ChunkFolders:
                 file.write(table.data)
             return True
 
-        def write(fd: int, run: _Run) -> int:
-            buffers: list[memoryview] = []
-            for part, in_place, payload, end in self._buffers(request.slot, run):
-                if not in_place:
-                    self._memory.gather(request.slot, part, payload)
-                end[:] = records.trailer(root + part.id, payload, empty_tokens)
-                buffers += payload, end
-            return _move_all(os.pwritev, fd, buffers, run.offset)
+        def write(fd: int, run: Run) -> int:
+            self._transfer(request, run).write(fd, root, empty_tokens)
+            return empty_tokens
 
         table, runs = self._write_plan(request.group, root[:1])
         draft, deadline = (
@@ -241,33 +174,25 @@ class ChunkFolders:
             raise
         return sum(run.size for run in runs)
 
-    def _plan_read(self, group: int, packs: tuple[str, ...]) -> list[_Run]:
-        parts, runs = self._memory.setup.groups[group].parts[VERSION], list[_Run]()
+    def _plan_read(self, group: int, packs: tuple[str, ...]) -> list[Run]:
+        parts, runs = self._memory.setup.groups[group].parts[VERSION], list[Run]()
         for table in map(self._tables.__getitem__, packs):
-            runs += _runs(table, parts)
+            runs += runs_of(table, parts)
             parts = [part for part in parts if part.id not in table.records]
         if parts:
             raise StoreError(MISSING, f"{self._name} lacks a part of a chunk")
         return runs
 
     async def fetch(self, root: bytes, request: Request) -> Fetched | None:
-        def plan() -> list[_Run] | None:
+        def plan() -> list[Run] | None:
             with contextlib.suppress(FileNotFoundError):
                 return self._read_plan(request.group, self._list(self._path(root)))
             return None
 
-        def read(fd: int, run: _Run) -> int:
-            places, most = [*self._buffers(request.slot, run)], 0
-            buffers = [buffer for place in places for buffer in place[2:]]
-            if not _move_all(os.preadv, fd, buffers, run.offset):
-                raise StoreError(CORRUPT, f"{self._name} has a truncated pack")
-            for part, in_place, payload, end in places:
-                if (empty := records.check(root + part.id, payload, end)) is None:
-                    raise StoreError(CORRUPT, f"{self._name} has a corrupt pack")
-                if not in_place:
-                    self._memory.scatter(request.slot, part, payload)
-                most = max(most, empty)
-            return most
+        def read(fd: int, run: Run) -> int:
+            if (empty_tokens := self._transfer(request, run).read(fd, root)) is None:
+                raise StoreError(CORRUPT, f"{self._name} has a corrupt or short pack")
+            return empty_tokens
 
         if (runs := await self._threads.run(plan)) is None:
             return None

@@ -33,6 +33,13 @@ class Memory(NamedTuple):
         offset = slot * self.setup.slot_bytes + part.offset
         return np.ndarray(part.shape, np.uint8, self.slots, offset, part.strides)
 
+    def stacked(self, slot: int, parts: Sequence[Part]) -> Any:
+        """One array of parts that are alike, and lie at equal distances."""
+        first, offset = parts[0], slot * self.setup.slot_bytes + parts[0].offset
+        step = parts[1].offset - first.offset if len(parts) > 1 else 0
+        shape, strides = (len(parts), *first.shape), (step, *first.strides)
+        return np.ndarray(shape, np.uint8, self.slots, offset, strides)
+
     def gather(self, slot: int, part: Part, payload: memoryview) -> None:
         np.ndarray(part.shape, np.uint8, payload)[...] = self.view(slot, part)
 

@@ -22,8 +22,9 @@ from .objects import MARKER, TRAILER_BYTES
 
 VERSION = 2
 # The most that an object holds where only whole objects can be read, unless one
-# record is larger. It has room for 2 MiB of payload in InfiniStore's units of 64 KiB.
-OBJECT_BYTES = (2 << 20) + (64 << 10)
+# record is larger. InfiniStore's server sends an object over TCP in pieces of 256 KiB.
+# After more than eight it may see the next request too early, and then loops for good.
+OBJECT_BYTES = 2 << 20
 HEADER = struct.Struct("<4sII")
 _MAGIC = b"vKVp"
 _ROW = struct.Struct("<8sQ")
