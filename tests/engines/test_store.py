@@ -42,7 +42,7 @@ def test_other_layouts_reuse_the_store(launch, folder, env, kind):
 
     # Without that checksum, it is recomputed, and stored again.
     for file in store.objects(folder):
-        file.write_bytes(b"\1" + file.read_bytes()[1:])
+        file.write_bytes(file.read_bytes()[:-16] + bytes(16))
     stored = reader.counter("aibrix_chunks_stored")
     assert pairs.is_right(reader.complete(case.prompt), case)
     assert reader.counter("aibrix_errors", cause="corrupt")

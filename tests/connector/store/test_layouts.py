@@ -85,9 +85,18 @@ def test_each_rank_reads_only_its_own_layers_and_heads(start, writer, reader):
     assert reader.count("bytes", "read") == writer.count("bytes", "write")
 
 
-def test_a_layer_with_more_heads_than_the_model_is_not_taken_for_replicas(start):
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"swa_num_key_value_heads": 4},
+        {"other_layers": {"num_attention_groups": 4}},
+        {"blocks": [{"attention": {"n_heads_in_group": 6}}]},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_a_layer_with_more_heads_than_the_model_is_not_taken_for_replicas(start, field):
     """The layers have four heads, and so does a field that vLLM does not count."""
-    heads = {"num_key_value_heads": 2, "swa_num_key_value_heads": 4}
+    heads = {"num_key_value_heads": 2} | field
     engine, prompt = start("4x1", hf_overrides=heads), new_prompt(LENGTH)
     assert [engine.serve(prompt), engine.serve(prompt)] == [0, WHOLE]
 
@@ -220,6 +229,7 @@ def test_random_traffic(start, seed):
             enable_prefix_caching=random.random() < 0.5,
             async_scheduling=random.random() < 0.5,
             max_num_batched_tokens=random.choice([48, 100, 256]),
+            hf_overrides={"swa_num_key_value_heads": model.window_heads},
             extra={"staging_bytes": random.choice([4, 100]) * slot},
             L1_CACHE_ENABLED=random.choice([0, 1]),
             L1_CACHE_CAPACITY_GB=6 * slot / 2**30,

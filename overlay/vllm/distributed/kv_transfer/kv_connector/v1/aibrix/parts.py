@@ -103,6 +103,21 @@ def _encoding(layer: Layer) -> list[Any]:
     return [layer.backend, *row, layer.cache.dtype]
 
 
+def _head_counts(value: Any, query_heads: int, name: str = "") -> Iterator[int]:
+    """Every number of KV heads that a configuration names, at any depth."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _head_counts(item, query_heads, str(key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _head_counts(item, query_heads, name)
+    elif isinstance(value, int) and value > 0:
+        if re.search("key_value_heads|kv_heads|head_kv|(attention|query)_group", name):
+            yield value
+        elif name == "n_heads_in_group":
+            yield query_heads // value
+
+
 def _knows_replicas(vllm_config: VllmConfig) -> bool:
     """The mapping takes each layer to have the model's number of KV heads.
 
@@ -111,13 +126,11 @@ def _knows_replicas(vllm_config: VllmConfig) -> bool:
     """
     model, speculative = vllm_config.model_config, vllm_config.speculative_config
     total = model.get_total_num_kv_heads()
-    counts = [total]
-    for name, value in model.hf_text_config.to_dict().items():
-        if re.search("key_value_heads|kv_heads", name):
-            counts += value if isinstance(value, list) else [value]
+    config = model.hf_text_config.to_dict()
+    counts = [total, *_head_counts(config, config.get("num_attention_heads") or 0)]
     if speculative and speculative.draft_model_config:
         counts.append(speculative.draft_model_config.get_total_num_kv_heads())
-    most = max(count for count in counts if isinstance(count, int))
+    most = max(counts)
     return bool(
         most == total or vllm_config.parallel_config.tensor_parallel_size <= total
     )
