@@ -45,13 +45,16 @@ quick: $(TOOLS) ## the checks for an edit loop, in about 30 seconds
 			tests/applier/test_diff.py tests/check tests/overlay; \
 		tools=$$?; wait $$connector && exit $$tools
 
-test: system lint test-tools test-connector test-families test-upstream test-packaging test-engines test-series test-benchmarks test-0.35.0 test-0.10.2 ## what CI runs
+TIERS := lint test-tools test-connector test-families test-upstream test-packaging \
+	test-engines test-series test-benchmarks test-0.35.0 test-0.10.2
+
+test: system $(TIERS) ## what CI runs
 
 system:
 	@.ci/packages
 
-test-full: MARKS :=
-test-full: test test-infinistore ## the same, with the slow matrices and InfiniStore
+test-full: system $(TOOLS) ## the same, with the slow matrices and InfiniStore; it resumes
+	$(TESTBED) tiers $(TIERS) test-infinistore
 
 lint: $(TOOLS) ## ruff, and mypy with the real vLLM for overlay/
 	$(BIN)/ruff check
@@ -64,7 +67,7 @@ format: $(TOOLS) ## let ruff fix what it can
 	$(BIN)/ruff check --fix
 
 test-tools: $(TOOLS) ## the stagewise command, and the overlay's pure modules
-	$(BIN)/pytest -q -m '$(MARKS)' tests/applier tests/check tests/commands tests/overlay
+	$(BIN)/pytest -q -m '$(MARKS)' tests/applier tests/check tests/commands tests/docs tests/overlay
 
 test-connector: $(TOOLS) ## the connector over real NIXL, with no model
 	$(TESTBED) run true
@@ -110,9 +113,9 @@ test-0.10.2: $(TOOLS) ## that sealed series; test-full adds its image and upstre
 	$(BIN)/pytest -q -m '$(MARKS)' tests/series \
 		$(if $(MARKS),,tests/upstream tests/packaging/test_image.py)
 
-bench: $(TOOLS) ## measure against stock and peers; BENCH='transfer store' picks some
+bench: $(TOOLS) ## measure against stock and peers; BENCH='transfer store' picks some, RESUME=1 goes on
 	$(if $(BENCH),,$(TESTBED) run env VLLM_LOGGING_LEVEL=ERROR python -m benchmarks.grouping)
-	$(BIN)/python -m benchmarks $(BENCH)
+	$(BIN)/python -m benchmarks $(if $(RESUME),--resume) $(BENCH)
 
 families: $(TOOLS) ## run every model family, and rewrite its table in docs/support.md
 	$(TESTBED) run python -m testbed.families
@@ -125,6 +128,7 @@ edit: $(TOOLS) ## lay the series out as git commits in work/
 
 export: $(TOOLS) ## write those commits back to patches/ and overlay/
 	$(BIN)/python -m stagewise export '$(WORK)'
+	STAGEWISE_VLLM=$(NEWEST) $(TESTBED) index
 
 release: $(TOOLS) ## write the pins, requirements and flag list for VLLM=NEW_VERSION
 	$(TESTBED) release

@@ -14,6 +14,7 @@ from benchmarks.settings import MODEL_VARIABLE, NO_GUEST_VARIABLE, PACKAGES_VARI
 from stagewise.errors import StagewiseError
 from testbed import demo, guest_files, provision, sandbox, trees
 from testbed.cache import CHECKOUT, SetupError, progress
+from testbed.checkout import code_digest
 
 NAMES = [
     "serving",
@@ -46,6 +47,11 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--trial", action="store_true", help="only see that they run, at a tiny size"
     )
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="keep the results of those that have run to their end on this code",
+    )
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in NAMES]:
         parser.error(f"no benchmark {unknown[0]!r}. Choose from: {', '.join(NAMES)}")
@@ -66,7 +72,7 @@ def _why_no_guest() -> str:
     return ""
 
 
-def _run_all(names: list[str], out: Path, is_trial: bool) -> bool:
+def _run_all(names: list[str], out: Path, is_trial: bool, resume: bool) -> bool:
     """Returns whether each ran to its end. A missed target is only a result."""
     out.mkdir(parents=True, exist_ok=True)
     needs_model = "warm_prompt" in names and not is_trial
@@ -94,9 +100,18 @@ def _run_all(names: list[str], out: Path, is_trial: bool) -> bool:
             progress(f"{label} failed. See {log.name}")
 
     results: list[tuple[str, Result]] = []
+    size = "trial" if is_trial else "full"
+    stamp = f"{code_digest(CHECKOUT)} {size}\n" if (CHECKOUT / ".git").exists() else ""
     for name in names:
-        (lines := out / f"{name}.jsonl").write_text("")
-        run(name, "one", name, lines, "trial" if is_trial else "full")
+        lines, done = out / f"{name}.jsonl", out / f"{name}.done"
+        if resume and stamp and done.exists() and done.read_text() == stamp:
+            progress(f"{name} has run on this code.")
+        else:
+            done.unlink(missing_ok=True)
+            lines.write_text("")
+            run(name, "one", name, lines, size)
+            if not statuses[-1]:
+                done.write_text(stamp)
         results += [(name, result) for result in _read(lines)]
     document = {
         "version": JSON_VERSION,
@@ -115,7 +130,7 @@ def _run_all(names: list[str], out: Path, is_trial: bool) -> bool:
 def main() -> int | str:
     args = _arguments()
     try:
-        return 0 if _run_all(args.names, args.out, args.trial) else 1
+        return 0 if _run_all(args.names, args.out, args.trial, args.resume) else 1
     except (OSError, SetupError, StagewiseError) as error:
         return f"benchmarks: error: {error}"
     except KeyboardInterrupt:

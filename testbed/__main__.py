@@ -4,7 +4,16 @@ import argparse
 import sys
 
 from stagewise.errors import StagewiseError
-from testbed import guest_files, overlay_types, provision, release, sandbox, trees
+from testbed import (
+    guest_files,
+    overlay_types,
+    patch_index,
+    provision,
+    release,
+    sandbox,
+    tiers,
+    trees,
+)
 from testbed.cache import SetupError
 
 
@@ -41,6 +50,9 @@ def main():
     )
     run.add_argument("command", nargs=argparse.PARSER)
     run.set_defaults(action=_run)
+    full = commands.add_parser("tiers", help="run make's targets with their slow tests")
+    full.add_argument("targets", nargs="+")
+    full.set_defaults(action=lambda args: tiers.run(args.targets))
     for name, description, action in [
         ("demo", "serve a model as prefill and decode", _demo),
         (
@@ -55,6 +67,7 @@ def main():
         ),
         ("guest", "fetch what InfiniStore's guest needs", _guest),
         ("types", "type-check overlay/ against vLLM", lambda _: overlay_types.check()),
+        ("index", "write docs/patch-index.md", lambda _: patch_index.write()),
         ("release", "add what a new release needs", lambda _: release.add()),
         ("lock", "compile requirements/*.in", lambda _: provision.lock()),
     ]:

@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from stagewise import applier
-from stagewise.tree import Tree
+from stagewise.apply import applier
+from stagewise.apply.tree import Tree
 from testbed import provision, trees
 from testbed.cache import CACHE, cached
 

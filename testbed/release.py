@@ -6,8 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from stagewise import sdist
-from stagewise.series import release_numbers, supported_versions
+from stagewise.series import release_numbers, sdist, supported_versions
 from testbed import flags, provision, sandbox
 from testbed.cache import CHECKOUT, VLLM_VERSION, SetupError, progress
 

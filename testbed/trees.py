@@ -3,9 +3,9 @@
 import os
 import shutil
 
-from stagewise import applier
+from stagewise.apply import applier
+from stagewise.apply.tree import Tree
 from stagewise.series import load_series
-from stagewise.tree import Tree
 from testbed import provision
 from testbed.cache import CHECKOUT, VLLM_VERSION, cached
 
@@ -36,7 +36,8 @@ def patched_tree(without=()):
         link_tree(provision.stock_tree(), folder)
         applier.apply(Tree.locate(str(folder)), chosen)
 
-    inputs = [chosen.digest, *sorted(CHECKOUT.glob("tools/stagewise/*.py"))]
+    inputs = [chosen.digest, *sorted(CHECKOUT.glob("tools/stagewise/apply/*.py"))]
+    inputs.append(CHECKOUT / "tools/stagewise/series/diff.py")
     return cached("patched", inputs, build)
 
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import assume, event, given, settings
 from hypothesis import strategies as st
 
-from stagewise import diff
+from stagewise.series import diff
 
 # Few distinct lines make hunks fit in several places; some look like diff syntax.
 LINES = st.sampled_from(

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from stagewise import applier
+from stagewise.apply import applier
+from stagewise.apply.tree import Tree
 from stagewise.errors import StagewiseError
 from stagewise.series import load_series
-from stagewise.tree import Tree
 from tests.applier import samples
 from tests.applier.samples import PATCHED, read, snapshot
 

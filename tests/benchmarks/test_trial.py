@@ -52,3 +52,14 @@ def test_an_unknown_name(monkeypatch):
     done = bench("transfers")
     assert done.returncode == 2
     assert "no benchmark 'transfers'. Choose from: serving," in done.stderr
+
+
+@slow
+def test_a_run_is_resumed(tmp_path, monkeypatch):
+    def samples(*args):
+        assert bench("input_proof", "--trial", "--out", tmp_path, *args).returncode == 0
+        return json.loads((tmp_path / "results.json").read_text())["results"]
+
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "tools"))
+    first = samples()
+    assert samples("--resume") == first != samples()

@@ -1,6 +1,11 @@
 """`stagewise export --out`. tests/series has what it writes go through `git am`."""
 
+import re
+from pathlib import Path
+
 import pytest
+
+from testbed.cache import CHECKOUT
 
 
 def test_a_second_export_loses_nothing(stagewise, tmp_path):
@@ -31,3 +36,33 @@ def test_refusals(stagewise, tmp_path, args, code):
         stagewise("export", "--out", tmp_path / "o", *args)[1]["error"]["code"] == code
     )
     assert not (tmp_path / "o").exists()
+
+
+def test_the_order_puts_each_patch_after_what_it_requires(stagewise, tmp_path):
+    names = stagewise("export", "--out", tmp_path)[1]["patches"]
+    text = (tmp_path / "order.md").read_text()
+    rows = re.findall(r"(?m)^\| (\d+) \| `(.*?)` \| \d+ \| (.*?) \|", text)
+    rounds = {name: int(number) for number, name, _ in rows}
+    assert sorted(rounds) == sorted(names)
+    assert [*rounds.values()] == sorted(rounds.values())
+    for number, _, required in rows:
+        assert all(
+            rounds[each] < int(number) for each in required.replace(",", " ").split()
+        )
+
+
+def test_the_rfc_comes_with_the_patches_that_need_it(stagewise, tmp_path):
+    def notes(patch):
+        report = stagewise("export", "--out", tmp_path / patch, patch)[1]
+        return [Path(file) for file in report["notes"]]
+
+    assert [file.name for file in notes("pp-kv-grouping")] == ["order.md"]
+    _, rfc = notes("nixl-pull-pp-consumer")
+    # Its figures are those of the benchmarks' page.
+    page = (CHECKOUT / "docs/benchmarks.md").read_text().replace("**", "")
+    rows = re.findall(r"\| (\dx\d to \dx\d) \| (\S+) \| (\S+) \|", rfc.read_text())
+    assert len(rows) == 3
+    for layouts, pull, push in rows:
+        assert re.search(rf"{layouts} .* pull .* s \| {pull} .*\n.* s \| {push} ", page)
+    rfc.write_text("my words")
+    assert stagewise("export", "--out", rfc.parent, "nixl-pull-pp-consumer")[0] == 1

@@ -58,10 +58,10 @@ def test_a_reply_says_how_much_kv_was_received(engine):
     (single,) = engine("1x1")
     case, ask = single.model.cases[-2], {"vllm_xargs": {"report_kv_received": 1}}
     said = single.complete(case.prompt, **ask)["kv_transfer_params"]
-    assert said == {"num_received_tokens": 0}, "the reply has no count"
+    assert said == {"external_cached_tokens": 0}, "the reply has no count"
     assert single.complete(case.prompt)["kv_transfer_params"] is None
     reply = pairs.disaggregate(*engine("2x2"), single, case.prompt, **ask)
-    count = reply["kv_transfer_params"]["num_received_tokens"]
+    count = reply["kv_transfer_params"]["external_cached_tokens"]
     assert pairs.is_right(reply, case) and 0 <= len(case.prompt) - count <= 1
 
 

@@ -1,6 +1,6 @@
-from stagewise import applier
+from stagewise.apply import applier
+from stagewise.apply.tree import Tree
 from stagewise.series import load_series
-from stagewise.tree import Tree
 from tests.applier import samples
 
 

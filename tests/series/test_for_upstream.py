@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from stagewise import applier, upstream
-from stagewise.git import git
-from stagewise.series import Series
-from stagewise.tree import Tree
+from stagewise.apply import applier
+from stagewise.apply.tree import Tree
+from stagewise.series import Series, upstream
+from stagewise.series.git import git
 from testbed import provision, sandbox, trees
 from testbed.cache import ON_0_10, VLLM_VERSION
 from tests.upstream import runner

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from stagewise import applier
+from stagewise.apply import applier
+from stagewise.apply.tree import Tree
 from stagewise.series import load_series, overlay_folder, supported_versions
-from stagewise.tree import Tree
 from testbed import provision, trees
 from testbed.cache import CHECKOUT, NEWEST, SEALED, VLLM_VERSION
 

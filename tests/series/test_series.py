@@ -9,9 +9,8 @@ import sys
 
 import pytest
 
-from stagewise import workbench
-from stagewise.series import overlay_folder
-from testbed import provision, trees
+from stagewise.series import overlay_folder, workbench
+from testbed import patch_index, provision, trees
 from testbed.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION
 
 PATCHES = trees.series().patches
@@ -33,6 +32,11 @@ def test_patches_and_overlay_are_what_export_writes(work):
 def test_header(patch):
     assert patch.message.subject.startswith("[")
     assert SEALED or patch.message.fields["Fails-With"]
+    assert SEALED or patch.message.fields["Upstream"]
+    for url in patch.message.items("Upstream"):
+        assert re.fullmatch(
+            r"https://github.com/vllm-project/vllm/(issues|pull)/\d+", url
+        )
     file, _, function = patch.message.fields["Test"].partition("::")
     tests = ast.parse((CHECKOUT / file).read_text()).body
     assert function.partition("[")[0] in [getattr(t, "name", None) for t in tests]
@@ -96,7 +100,10 @@ def test_the_docs_list_every_patch_and_every_report():
     def names(text):
         return sorted(re.findall(r"`([a-z0-9-]+)`", text))
 
-    assert names(areas) == sorted(patch.name for patch in PATCHES)
+    if SEALED:
+        assert names(areas) == sorted(patch.name for patch in PATCHES)
+    else:
+        assert patch_index.PAGE.read_text() == patch_index.text(), "run `make export`"
     for row in reports.splitlines()[2:]:
         url = re.search(r"\((https://\S+)\)", row)[1]
         fixes = [patch.name for patch in PATCHES if url in patch.message.items("Bug")]

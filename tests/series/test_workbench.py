@@ -5,9 +5,8 @@ import subprocess
 
 import pytest
 
-from stagewise import workbench
 from stagewise.errors import StagewiseError
-from stagewise.series import load_series
+from stagewise.series import load_series, workbench
 from tests.applier import samples
 from tests.applier.samples import PATCHED, read, snapshot, write
 

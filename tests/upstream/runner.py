@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
-from stagewise import applier
-from stagewise.tree import Tree
+from stagewise.apply import applier
+from stagewise.apply.tree import Tree
 from testbed import provision, sandbox, trees
 from testbed.cache import VLLM_VERSION
 

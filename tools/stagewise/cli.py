@@ -6,17 +6,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stagewise import (
-    __version__,
-    apply_command,
-    check_command,
-    edit_command,
-    export_command,
-    rebase_command,
-    store_command,
-    verify_command,
-)
+from stagewise import __version__
+from stagewise.apply import command as apply_command
+from stagewise.check import command as check_command
 from stagewise.errors import StagewiseError
+from stagewise.series import edit_command, export_command, rebase_command
+from stagewise.store import command as store_command
+from stagewise.verify import command as verify_command
 
 _COMMANDS = {
     "apply": apply_command,

@@ -33,7 +33,9 @@ class Answer:
         ]
         if not (steps and all(steps) and logprobs["tokens"]):
             raise LookupError("logprobs")
-        count = dict(reply.get("kv_transfer_params") or {}).get("num_received_tokens")
+        count = dict(reply.get("kv_transfer_params") or {}).get(
+            "external_cached_tokens"
+        )
         return cls(list(logprobs["tokens"]), steps, count and int(count))
 
 

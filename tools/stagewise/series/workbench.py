@@ -7,20 +7,20 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from stagewise import diff
-from stagewise.applier import choose_series
+from stagewise.apply.applier import choose_series
+from stagewise.apply.tree import Tree, is_runtime_path
 from stagewise.errors import StagewiseError
-from stagewise.git import git
 from stagewise.series import (
     PATCH_NAME,
     Message,
     Series,
+    diff,
     load_series,
     overlay_folder,
     release_numbers,
     supported_versions,
 )
-from stagewise.tree import Tree, is_runtime_path
+from stagewise.series.git import git
 
 BASE_TAG, BRANCH = "upstream", "stagewise"
 # The commit trailer that names the patch file.

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from stagewise.diff import FileDiff, Mismatch, normalize
-from stagewise.record import Change, Record
+from stagewise.apply.record import Change, Record
+from stagewise.apply.tree import Tree, is_runtime_path
 from stagewise.series import Patch, Series
-from stagewise.tree import Tree, is_runtime_path
+from stagewise.series.diff import FileDiff, Mismatch, normalize
 
 # Content by path. None is a missing file.
 Files = dict[str, bytes | None]

@@ -6,19 +6,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from stagewise import diff
+from stagewise.apply.tree import is_runtime_path, is_safe_path
 from stagewise.errors import StagewiseError
-from stagewise.tree import is_runtime_path, is_safe_path
+from stagewise.series import diff
 
 FIELDS = ("Bug", "Overlay", "Requires", "Test", "Remove-When")
-_ORDER = (*FIELDS[:-1], "Test-Needs", "Fails-With", FIELDS[-1])
+_ORDER = (FIELDS[0], "Upstream", *FIELDS[1:-1], "Test-Needs", "Fails-With", FIELDS[-1])
 PATCH_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 _FIELD = re.compile(r"([A-Z][A-Za-z-]*):\s*(.*)")
 
 
 def default_home() -> Path:
     """The folder that holds `patches/` and `overlay/`: ours, or the checkout."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     return package if (package / "patches").is_dir() else package.parents[1]
 
 

@@ -16,10 +16,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stagewise.apply.plan import Files
+from stagewise.apply.record import RECORD_PATH, Record
+from stagewise.apply.tree import Tree
 from stagewise.errors import StagewiseError
-from stagewise.plan import Files
-from stagewise.record import RECORD_PATH, Record
-from stagewise.tree import Tree
 
 
 @dataclass(frozen=True)

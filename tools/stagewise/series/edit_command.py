@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
     """Run the command. Returns its exit status, JSON document and text."""
-    from stagewise import workbench
+    from stagewise.series import workbench
 
     series = workbench.lay_out(default_home(), args.source, args.folder, args.vllm)
     names = [patch.name for patch in series.patches]

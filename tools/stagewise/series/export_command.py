@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> _Result:
         return _for_upstream(args)
     if args.out or args.vllm or len(args.names) != 1:
         raise argparse.ArgumentError(None, "give either --out DIR, or one FOLDER")
-    from stagewise import workbench
+    from stagewise.series import workbench
 
     stale = workbench.export(default_home(), Path(args.names[0]), check=args.check)
     verb = "stale" if args.check else "updated"
@@ -50,18 +50,20 @@ def run(args: argparse.Namespace) -> _Result:
 
 
 def _for_upstream(args: argparse.Namespace) -> _Result:
-    from stagewise import upstream
+    from stagewise.series import sending, upstream
 
     home = default_home()
     version = (args.vllm or supported_versions(home)[-1]).removeprefix("v")
     series = load_series(home, version)
     patches = upstream.select(series, args.names)
-    files = [str(file) for file in upstream.write(series, patches, args.out)]
+    notes = sending.notes(home, series, patches)
+    files = [str(file) for file in upstream.write(series, patches, args.out, notes)]
     names = [patch.name for patch in patches]
     text = (
         f"{args.out} holds {len(names)} patch(es) for `git am -k` on vLLM {version}, "
         "each with its pull request's text. None is signed off: that is for "
-        "whoever has read it."
+        f"whoever has read it. Start with {' and '.join(notes)}."
     )
     document = {"series": version, "patches": names, "files": files}
+    document["notes"] = [str(args.out / name) for name in notes]
     return 0, document, "\n".join([*files[::2], text])

@@ -9,8 +9,8 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
+from stagewise.apply.tree import STATE_FOLDER, Tree, is_safe_path
 from stagewise.errors import StagewiseError
-from stagewise.tree import STATE_FOLDER, Tree, is_safe_path
 
 FORMAT = 1
 RECORD_PATH = f"{STATE_FOLDER}/record.json"

@@ -1,13 +1,12 @@
 """Writes patches as upstream takes them: mails for `git am`, and their descriptions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from stagewise import diff
+from stagewise.apply.tree import is_runtime_path
 from stagewise.errors import StagewiseError
-from stagewise.series import Patch, Series
-from stagewise.tree import is_runtime_path
+from stagewise.series import Patch, Series, diff
 
 # Upstream asks for an RFC before a change of more lines than this.
 RFC_LINES = 500
@@ -37,23 +36,39 @@ def select(series: Series, names: Sequence[str]) -> list[Patch]:
     return list(series.only(names).patches)
 
 
-def write(series: Series, patches: Sequence[Patch], folder: Path) -> list[Path]:
-    """Write each patch and its pull request's text. Returns the files."""
+def added_lines(patch: Patch) -> int:
+    """How many lines it adds to `vllm/`."""
+    return sum(c.counts[0] for c in patch.diffs if is_runtime_path(c.path))
+
+
+def write(
+    series: Series,
+    patches: Sequence[Patch],
+    folder: Path,
+    notes: Mapping[str, str] | None = None,
+) -> list[Path]:
+    """Write each patch and its pull request's text. Returns those files.
+
+    `notes` are further texts to write, by the names of their files.
+    """
     files = {}
     for number, patch in enumerate(patches, 1):
         stem = folder / f"{number:04}-{patch.name}"
         files[stem.with_suffix(".patch")] = _mail(series, patch)
         files[stem.with_suffix(".md")] = _description(series, patch).encode()
+    written = list(files)
+    files |= {folder / name: text.encode() for name, text in (notes or {}).items()}
     folder.mkdir(parents=True, exist_ok=True)
     for file in folder.iterdir():
         # It may have been edited, and `git am *.patch` would pick it up.
-        if _OUTPUT.fullmatch(file.name) and file.read_bytes() != files.get(file):
+        is_ours = file in files or _OUTPUT.fullmatch(file.name)
+        if is_ours and file.read_bytes() != files.get(file):
             raise StagewiseError(
                 "not-empty", f"{file} is from another export. Name an empty folder."
             )
     for file, content in files.items():
         file.write_bytes(content)
-    return list(files)
+    return written
 
 
 def _mail(series: Series, patch: Patch) -> bytes:
@@ -91,9 +106,11 @@ def _description(series: Series, patch: Patch) -> str:
         c.path for c in patch.diffs if re.search(r"^tests/.*/test_\w+\.py$", c.path)
     ]
     counts = {c.path: c.counts for c in patch.diffs}
-    added = sum(plus for path, (plus, _) in counts.items() if is_runtime_path(path))
+    added = added_lines(patch)
     lines = [f"# {message.subject}", "", "## Motivation", "", message.body, ""]
     lines += (f"Reported in {url}.\n" for url in message.items("Bug"))
+    related = (u for u in message.items("Upstream") if u not in message.items("Bug"))
+    lines += (f"See also {url}.\n" for url in related)
     lines += "## Modifications", ""
     lines += (f"- `{path}`: +{plus} -{minus}" for path, (plus, minus) in counts.items())
     if required := message.items("Requires"):

@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from stagewise import applier
-from stagewise.plan import ABSENT, CONFLICTING, UPSTREAM
+from stagewise.apply import applier
+from stagewise.apply.plan import ABSENT, CONFLICTING, UPSTREAM
+from stagewise.apply.tree import Tree
 from stagewise.series import default_home
-from stagewise.tree import Tree
 
 EXIT_NOT_APPLIED = 3
 

@@ -5,12 +5,11 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stagewise import workbench
+from stagewise.apply.tree import Tree, is_runtime_path
 from stagewise.errors import StagewiseError
-from stagewise.git import git, git_succeeds
-from stagewise.names import Source, find_gone
-from stagewise.series import Patch, Series
-from stagewise.tree import Tree, is_runtime_path
+from stagewise.series import Patch, Series, workbench
+from stagewise.series.git import git, git_succeeds
+from stagewise.series.names import Source, find_gone
 
 CLEAN, UPSTREAM, CONFLICT = "clean", "upstream", "conflict"
 

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stagewise import transaction
-from stagewise.errors import StagewiseError
-from stagewise.plan import (
+from stagewise.apply import transaction
+from stagewise.apply.plan import (
     ABSENT,
     APPLIED,
     CONFLICTING,
@@ -15,9 +14,10 @@ from stagewise.plan import (
     plan_series,
     unpatch,
 )
-from stagewise.record import Record, read_record
+from stagewise.apply.record import Record, read_record
+from stagewise.apply.tree import Tree, is_runtime_path
+from stagewise.errors import StagewiseError
 from stagewise.series import Series, load_series, supported_versions
-from stagewise.tree import Tree, is_runtime_path
 
 
 @dataclass

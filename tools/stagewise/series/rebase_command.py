@@ -34,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
     """Run the command. Returns its exit status, JSON document and text."""
-    from stagewise import rebase, sdist, workbench
     from stagewise.display import table
-    from stagewise.git import git
+    from stagewise.series import rebase, sdist, workbench
+    from stagewise.series.git import git
 
     home = default_home()
     version = load_series(home, args.vllm or supported_versions(home)[-1]).version

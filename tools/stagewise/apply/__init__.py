@@ -1,0 +1,1 @@
+"""What `stagewise apply` does. It needs only the standard library."""
