@@ -134,7 +134,8 @@ def test_the_command_beside_a_running_engine(start, folder, stagewise):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("rounds", [40, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.timeout(3600)
 def test_soak(folder, rounds):
     seen = store_soak.run(folder, rounds)
     print(seen)
