@@ -45,6 +45,13 @@ def test_a_transfer_id_pairs_requests_of_different_names(pair, order):
     engines.assert_released(*(prefilled for prefilled, _ in legs))
 
 
+def test_legs_with_nothing_in_common_fail_with_the_cure(pair, vllm_log):
+    engines = pair("1x1", "1x1", mode="push", extra={"kv_transfer_timeout": 1})
+    _, reply = send(engines, "both at once", ["one", "another"])
+    engines.assert_failed(reply)
+    assert "the same X-Request-Id" in vllm_log.text
+
+
 def test_a_decode_leg_gets_the_prefill_that_it_names(pair):
     engines, leg = pair("1x1", "1x1", mode="push"), PREFILL | {"transfer_id": "one"}
     prefilled = [engines.producer.submit(new_prompt(100), leg, 1) for _ in range(3)]

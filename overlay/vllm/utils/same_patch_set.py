@@ -30,7 +30,7 @@ def make_digest_reader() -> Callable[..., str]:
 
 
 def require_same_patch_set(digests: Mapping[str, str]) -> None:
-    """Take the digest of each other node, by the words that name it.
+    """Check that `digests`, keyed by a name for each node, all equal this node's.
 
     Raises:
         RuntimeError: If one differs. The message names it.

@@ -94,7 +94,7 @@ def _probe_once(physical_ids: Sequence[int], devices: Sequence[int]) -> bool:
 
 
 def _identify(physical_ids: Sequence[int]) -> dict[str, object] | None:
-    """What a result holds for. A cache folder may be shared between machines."""
+    """The cache key: driver and GPU UUIDs, as machines may share a cache folder."""
     import vllm.third_party.pynvml as nvml
 
     try:

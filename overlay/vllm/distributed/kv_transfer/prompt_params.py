@@ -61,7 +61,8 @@ def _of_prompt(params: Params, index: int) -> Params | None:
     if index <= len(others) and isinstance(others[index - 1], dict):
         own: Params = first | others[index - 1]
         return own
-    # The reply names the first prompt's blocks alone. A push needs no such names.
+    # This prompt has no entry, and must not get the first one's blocks. A request
+    # to the prefiller, or in push mode, works without remote block ids.
     if first.get("do_remote_decode") or first.get("transfer_mode") == "push":
         return {k: v for k, v in first.items() if k not in _OF_ONE_PROMPT}
     return None

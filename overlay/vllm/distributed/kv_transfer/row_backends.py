@@ -31,5 +31,8 @@ _BY_ROW_ON_CUDA = {"KPOOL_TAIL", "QWEN4_EXP_QSA_INDEXER", "QWEN4_EXP_QSA_TRITON"
 
 
 def is_row_backend(name: str, on_cuda: bool) -> bool:
-    """This holds only for 16 bits and for FP8 with one scale for each tensor."""
+    """Whether the backend stores a page as one row for each token, in order.
+
+    Valid only for 16-bit caches, and for FP8 with one scale for each tensor.
+    """
     return name in _BY_ROW or (on_cuda and name in _BY_ROW_ON_CUDA)

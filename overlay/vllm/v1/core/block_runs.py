@@ -20,7 +20,7 @@ _POOL_BLOCKS_PER_EXTRA_CANDIDATE = 40
 
 
 def will_be_transferred(params: Mapping[str, Any] | None) -> bool:
-    """Whether a request with these `kv_transfer_params` is a leg of a P/D pair."""
+    """Whether a request with these `kv_transfer_params` sends or receives KV."""
     return isinstance(params, Mapping) and bool(
         params.get("do_remote_decode") or params.get("do_remote_prefill")
     )

@@ -113,7 +113,7 @@ def _is_enabled(vllm_config: VllmConfig) -> bool:
 
 
 def _are_interchangeable(vllm_config: VllmConfig, groups: list[KVCacheGroup]) -> bool:
-    """Whether the groups only partition equal pages, and memory sets the pool size."""
+    """Whether layers can be regrouped: equal pages, and a pool sized by memory."""
     specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
     builder = planning.get_kv_cache_config_builder(vllm_config)
     layout = vllm_config.cache_config.get_resolved_kv_cache_layout()

@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.worker_base import WorkerBase
 
-# Realigning for one stage's backends can move past another's size again.
+# A stage may round the largest size up again, so agreeing can take several rounds.
 _MAX_ROUNDS = 4
 
 

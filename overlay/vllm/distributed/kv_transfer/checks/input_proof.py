@@ -37,8 +37,8 @@ MISMATCH_ADVICE = (
     'kv_connector_extra_config. vllm:nixl_failures counts these as "input_mismatch".'
 )
 NO_PROOF_ADVICE = (
-    "Loading KV with no proof that it comes from the request's own input, so legs "
-    "with different prompts can give wrong tokens. Upgrade the other engine, leave "
+    "Loading KV with no proof that it comes from the request's own input, so the "
+    "KV of another prompt can give wrong tokens. Upgrade the other engine, leave "
     "its check_input on, and make the router forward kv_transfer_params unchanged."
 )
 

@@ -7,7 +7,7 @@ derives them from its own layers, which differ from stage to stage in a hybrid.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from vllm.distributed.parallel_state import get_pp_group
 
 
 class StageFacts(NamedTuple):
-    """None is no opinion: the stage has no KV layer, or no attention layer."""
+    """A field is None if the stage holds none of the layers that decide it."""
 
     backend_name: str | None
     compat_backend_name: str | None
@@ -32,7 +32,7 @@ def _exchange(mine: StageFacts | None) -> list[StageFacts | None]:
 
 
 @contextlib.contextmanager
-def exchanging_stage_facts(num_stages: int) -> Iterator[None]:
+def exchanging_stage_facts(num_stages: int) -> Generator[None, None, None]:
     """Around a worker's construction: if it fails before `agree_on_stage_facts`,
     tell the other stages, which would wait there for ever."""
     _exchange_due.set(num_stages > 1)

@@ -82,7 +82,7 @@ def _model_facts(model: ModelConfig) -> dict[str, Any]:
 def engine_facts(vllm_config: VllmConfig) -> dict[str, Any]:
     """The same for all engines that compute the same KV, whatever their layout."""
     speculative = vllm_config.speculative_config
-    draft = speculative and speculative.draft_model_config
+    draft = speculative.draft_model_config if speculative else None
     if draft is vllm_config.model_config:
         draft = None
     return {

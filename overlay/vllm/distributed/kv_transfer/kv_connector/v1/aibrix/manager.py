@@ -106,7 +106,7 @@ class AIBrixManager(OffloadingManager):
         self._failures: dict[int, str] = {}
 
     def set_scopes(self, scopes: dict[int, Scope]) -> None:
-        """For each group, its kind."""
+        """Set, for each KV cache group, the digests that go into its chunks' keys."""
         self._scopes, self._groups_per_scope = scopes, Counter(scopes.values())
 
     def admit(self, req_id: str, salt: Future[bytes | None]) -> None:

@@ -6,10 +6,10 @@ Both formats name a part by its layer and KV head, so that any TP size can read 
 Format 2 does so for more layers. What format 1 gives may never change.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import regex as re
 import torch
 
 from vllm.config import VllmConfig

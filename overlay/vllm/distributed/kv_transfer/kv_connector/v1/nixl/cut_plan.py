@@ -86,7 +86,7 @@ def _can_cut(worker: "Worker", remote: NixlAgentMetadata) -> bool:
         # Checksums are compared block by block.
         and not kv_checksum_enabled(worker.vllm_config)
         and len(set(remote.region_mem_types or ())) <= 1
-        # Two opt-ins convert whole blocks after the transfer.
+        # Another encoding or layout is converted after the transfer, in whole blocks.
         and all(theirs.get(layer, e).name == e.name for layer, e in ours.items())
         and not (
             worker.kv_transfer_config.enable_permute_local_kv

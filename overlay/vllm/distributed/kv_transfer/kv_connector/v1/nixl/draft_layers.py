@@ -18,8 +18,8 @@ def leave_out_draft(
     remotes: Collection[NixlAgentMetadata],
     receiving: bool,
 ) -> None:
-    """Check that the receiver's layers can all be filled. If that is this worker,
-    describe the sender without its draft.
+    """Check that the receiver's layers can all be filled. If this worker receives,
+    remove the draft's layers from `remotes`.
 
     Raises:
         ValueError: If either has a draft, and they differ by anything but that

@@ -5,7 +5,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -59,7 +59,7 @@ class Server:
     @contextlib.asynccontextmanager
     async def _room(
         self, count: int, size: int
-    ) -> AsyncIterator[tuple[list[memoryview], list[Any]]]:
+    ) -> AsyncGenerator[tuple[list[memoryview], list[Any]], None]:
         """Buffers, and AIBrix's views of them."""
         if count * size > self._lane:
             raise StoreError(CORRUPT, f"{self.name} has an object that is too large")

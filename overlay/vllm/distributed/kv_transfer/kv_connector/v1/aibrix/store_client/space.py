@@ -17,7 +17,7 @@ import struct
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import astuple, dataclass, field
 
 from .inventory import ABANDONED_SECONDS, on_disk, scan, surplus
@@ -65,7 +65,7 @@ class Ledger:
 
 
 @contextlib.contextmanager
-def _locked(path: str, deadline: float) -> Iterator[int | None]:
+def _locked(path: str, deadline: float) -> Generator[int | None, None, None]:
     """The open file, or None if it stays locked. A killed process holds no lock."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
@@ -91,7 +91,9 @@ class Space:
         self._problem, self._tidied = "", -math.inf
 
     @contextlib.contextmanager
-    def _ledger(self, deadline: float) -> Iterator[tuple[Ledger, Callable[[], int]]]:
+    def _ledger(
+        self, deadline: float
+    ) -> Generator[tuple[Ledger, Callable[[], int]], None, None]:
         """The locked ledger, and how to write it."""
         with _locked(self._path, deadline) as fd:
             if fd is None:

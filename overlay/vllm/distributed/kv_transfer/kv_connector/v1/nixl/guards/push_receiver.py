@@ -84,6 +84,10 @@ _REFUSED = (
     "The producer has failed to write, or no longer holds this request's KV; see its "
     "log. To retry a request, repeat its prefill too."
 )
+_NO_TRANSFER_ID = (
+    "The router set no transfer_id in kv_transfer_params, so check that it gives the "
+    "prefill and the decode request the same X-Request-Id."
+)
 
 
 class AwaitedState(enum.Enum):
@@ -201,7 +205,7 @@ class PushReceiver:
         if peer.is_broken:
             failure = LoadFailure(request_id, "peer_disconnected")
         elif not self.stalled_writers().isdisjoint(peer.agents):
-            # Or one frozen peer would put the whole pool in quarantine.
+            # Fail at once, or one frozen peer could tie up the whole block pool.
             note = "Earlier pushes are still stuck"
             failure = LoadFailure(request_id, "peer_stalled", note)
         else:
@@ -373,11 +377,16 @@ class PushReceiver:
         self._quarantine.hold(request_id)
         self._backlog.remove(request_id)
         self._remind(agent, push)
+        note = ""
         if cause == "timeout":
-            return timed_out(request_id, push.timeout)
-        note = _REFUSED if cause == "push_refused" else ""
-        if note and not loopback_hint(registration["remote_host"]):
-            note += loopback_hint(registration["decode_host"])
+            note = timed_out(request_id, push.timeout).note
+        elif cause == "push_refused":
+            note = _REFUSED
+            if not loopback_hint(registration["remote_host"]):
+                note += loopback_hint(registration["decode_host"])
+        is_exact = "prefill_request_id" in registration
+        if note and registration.get("paired_by_request_id") and not is_exact:
+            note = f"{_NO_TRANSFER_ID} {note}"
         return LoadFailure(request_id, cause, note.rstrip("."))
 
     def _ask(self, agent: Any, push: Awaited, now: float) -> None:

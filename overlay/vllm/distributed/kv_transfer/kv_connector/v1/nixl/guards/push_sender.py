@@ -245,7 +245,7 @@ class PushSender:
                         return self._open(request_id, claim)
             if cancel:
                 self._refuse(key, FAILED)
-            # So may one that finishes later.
+            # Keep no abort or failure that could match a retry's later prefill.
             if is_exact or cancel in (None, "cached", *_CAUSES):
                 self._waiting[key] = claim
             return []

@@ -19,8 +19,8 @@ class SharedPrefills:
     request may read them. The others wait for it, then take the prompt from the
     local prefix cache or compute it.
 
-    Of the samples of a request with `n > 1`, that is the first, even if data
-    parallelism puts it on another engine. Nor does any other offer its own KV.
+    With `n > 1`, only the first sample reads or offers KV, even if data
+    parallelism puts it on another engine than the rest.
     """
 
     def __init__(self) -> None:

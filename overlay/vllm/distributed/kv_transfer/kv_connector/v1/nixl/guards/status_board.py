@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# The states. Those from WAITING up all mean the same, and count the steps taken.
+# The states. WAITING to EXPIRED - 1 all mean "waiting", and count the engine's steps.
 UNKNOWN, HELD, SENT, FAILED, OTHER_INPUT, WAITING = range(6)
 # A producer with this capability counts only up to EXPIRED, which says that the
 # prefill's lease ended before its consumer asked. From NO_ROOM up, the prefill waits

@@ -21,7 +21,7 @@ _LOG_INTERVAL_S = 60.0
 
 
 class StuckPeers:
-    """The scheduler's. A peer is named by its side channel, as `host:port`."""
+    """Runs in the scheduler. A peer is named by its side channel's `host:port`."""
 
     def __init__(self, clock: Callable[[], float], quarantine: BlockQuarantine) -> None:
         self._clock, self._quarantine = clock, quarantine
