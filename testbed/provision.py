@@ -143,9 +143,9 @@ def plugin():
     return cached("plugin", inputs, build)
 
 
-def router():
-    """The `vllm-router` command, in an environment of its own."""
-    requirements = CHECKOUT / "requirements" / "router.txt"
+def _own_environment(name, title):
+    """A virtual environment with `requirements/NAME.txt` alone."""
+    requirements = CHECKOUT / "requirements" / f"{name}.txt"
 
     def build(folder):
         uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
@@ -153,7 +153,17 @@ def router():
         uv(*install, "--requirement", requirements)
 
     inputs = [requirements, sys.version, sys.base_prefix]
-    return cached("router", inputs, build, "Installing vllm-router") / "bin/vllm-router"
+    return cached(name, inputs, build, f"Installing {title}")
+
+
+def router():
+    """The `vllm-router` command."""
+    return _own_environment("router", "vllm-router") / "bin/vllm-router"
+
+
+def pre_commit_tools():
+    """The environment in which upstream runs `ty` and `typos`."""
+    return _own_environment("pre-commit", "ty and typos")
 
 
 def bench_packages():
@@ -206,8 +216,9 @@ def lock():
         return
     dev = ["--universal", "--python-version=3.10", "dev.in", "../pyproject.toml"]
     _compile(*dev, "-o", "dev.txt")
-    router = ["--universal", "--python-version=3.11", "router.in"]
-    _compile(*router, "-o", "router.txt")
+    for name in ("router", "pre-commit"):
+        options = ["--universal", "--python-version=3.11", f"{name}.in"]
+        _compile(*options, "-o", f"{name}.txt")
     bench = ["--universal", "--python-version=3.11", "bench.in", "-c", REQUIREMENTS]
     _compile(*bench, "-o", "bench.txt")
     store = ["--python-platform=linux", "--python-version=3.12", "store.in"]

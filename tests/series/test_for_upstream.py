@@ -1,7 +1,6 @@
 """What `stagewise export --out` writes is fit for upstream."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from stagewise.series import Series, upstream
 from stagewise.series.git import git
 from testbed import provision, sandbox, trees
 from testbed.cache import ON_0_10, VLLM_VERSION
+from tests.series.upstream_repository import apply_exported, export
 from tests.upstream import runner
 
 SERIES = trees.series()
@@ -22,25 +22,6 @@ OFFERED = upstream.select(SERIES, [])
 
 def own_tests(patch):
     return [c.path for c in patch.diffs if c.creates and c.path.startswith("tests/")]
-
-
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    folder = trees.link_tree(provision.source(), tmp_path_factory.mktemp("upstream"))
-    git(folder, "init")
-    # Each new link to a file changes its ctime.
-    git(folder, "config", "core.trustctime", "false")
-    for args in ["add --all --force", "commit -m stock", "tag stock"]:
-        git(folder, *args.split())
-    return folder
-
-
-def export(stagewise, folder, *names):
-    status, report = stagewise(
-        "export", "--vllm", VLLM_VERSION, "--out", folder, *names
-    )
-    assert status == 0
-    return [Path(file) for file in report["files"] if file.endswith(".patch")]
 
 
 def test_each_patch_applies_and_passes_upstreams_ruff(stagewise, repository, tmp_path):
@@ -69,10 +50,7 @@ def test_each_patch_applies_and_passes_upstreams_ruff(stagewise, repository, tmp
 
 @pytest.mark.parametrize("patch", OFFERED, ids=lambda patch: patch.name)
 def test_one_patch_with_only_what_it_requires(stagewise, repository, tmp_path, patch):
-    # What an earlier case that failed has left.
-    shutil.rmtree(repository / ".git/rebase-apply", ignore_errors=True)
-    git(repository, "reset", "--hard", "stock")
-    git(repository, "am", "-k", *map(str, export(stagewise, tmp_path, patch.name)))
+    apply_exported(stagewise, repository, tmp_path, patch.name)
     subjects = git(repository, "log", "--format=%s", "stock..").decode().splitlines()
     needed = [
         other.message.subject

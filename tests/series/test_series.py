@@ -9,7 +9,9 @@ import sys
 
 import pytest
 
+from stagewise.apply.tree import Tree
 from stagewise.series import overlay_folder, workbench
+from stagewise.series.names import Source, Use, find_gone
 from testbed import patch_index, provision, trees
 from testbed.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION
 
@@ -74,6 +76,30 @@ def test_apply_and_revert(work, tmp_path, origin):
     kept = [path for path in files if (origin() / path).exists()]
     assert filecmp.cmpfiles(tree, origin(), kept, shallow=False)[0] == kept
     assert not filecmp.cmpfiles(work, origin(), kept, shallow=False)[0]
+
+
+def test_no_module_uses_a_name_that_a_patch_removes(work):
+    """Many of vLLM's modules are imported only on a GPU, so no other test runs them."""
+
+    def source(root):
+        return Source(lambda path: Tree.locate(str(root)).read(path))
+
+    before, after = source(provision.source()), source(work)
+    edited = {c.path for patch in PATCHES for c in patch.diffs if not c.creates}
+    mentioned = (
+        Use(path.removesuffix(".py").replace("/", "."), word)
+        for path in edited
+        if path.startswith("vllm/")
+        for word in set(re.findall(r"\w+", (provision.source() / path).read_text()))
+        - set(re.findall(r"\w+", (work / path).read_text()))
+    )
+    gone = find_gone(mentioned, before, after)
+    assert gone
+    pattern = re.compile("|".join(name.rpartition(".")[2] for name in gone))
+    for file in work.glob("vllm/**/*.py"):
+        if pattern.search(file.read_text()):
+            uses = after.uses(file.relative_to(work).as_posix())
+            assert not find_gone(uses, before, after), file
 
 
 def test_the_overlay_runs_on_the_oldest_python_of_the_release():
