@@ -99,9 +99,8 @@ def connections():
     return {(each.fd, each.laddr) for each in found if each.raddr}
 
 
-@pytest.mark.parametrize(
-    ("mode", "layout"), [("pull", "1x1"), ("pull", "2x2"), ("push", "2x2")]
-)
+@pytest.mark.parametrize("layout", ["1x1", "2x2"])
+@pytest.mark.parametrize("mode", ["pull", "push"])
 def test_a_connection_that_broke_while_idle(pair, mode, layout):
     others = connections()
     engines = pair(layout, layout, mode=mode, ids=True)
