@@ -152,10 +152,8 @@ class Space:
         with _locked(os.path.join(self._root, _SWEEP_LOCK), 0) as lock:
             if lock is None:
                 return
-            with self._ledger(time.monotonic() + _SWEEP_LOCK_SECONDS) as (
-                before,
-                write,
-            ):
+            deadline = time.monotonic() + _SWEEP_LOCK_SECONDS
+            with self._ledger(deadline) as (before, write):
                 write()
             # It has been lifted meanwhile.
             if not before.limit:
@@ -168,10 +166,8 @@ class Space:
                     if not item.was_used_since():
                         item.remove()
                         left -= item.size
-            with self._ledger(time.monotonic() + _SWEEP_LOCK_SECONDS) as (
-                ledger,
-                write,
-            ):
+            deadline = time.monotonic() + _SWEEP_LOCK_SECONDS
+            with self._ledger(deadline) as (ledger, write):
                 if (ledger.identity, ledger.swept) == (before.identity, before.swept):
                     ledger.used += left - before.used
                     ledger.swept = time.time()
