@@ -42,6 +42,15 @@ def patched_tree(without=()):
 
 
 def changed_modules(series):
-    """The modules of vLLM that a series changes or adds."""
+    """The modules of vLLM that a series changes or adds.
+
+    Those for InfiniStore are left out. They need the system's libibverbs, and the
+    other tests must pass without it.
+    """
     paths = sorted({change.path for patch in series.patches for change in patch.diffs})
-    return [p[:-3].replace("/", ".") for p in paths if p.startswith("vllm/")]
+    optional = ("/store_client/backends.py", "/store_client/cluster.py")
+    return [
+        path[:-3].replace("/", ".")
+        for path in paths
+        if path.startswith("vllm/") and not path.endswith(optional)
+    ]

@@ -13,7 +13,7 @@ PATCHES = trees.series().patches
 
 
 def failures(tests, tree, folder, modules=(), **output):
-    """By function, what each case said as it failed. A broken set-up does not count."""
+    """What each case said as it failed. A broken set-up does not count."""
     report = folder / "report.xml"
     options = ["-q", "-p", "no:cacheprovider", f"--junitxml={report}"]
     options += ["--exitfirst"] * (len(tests) == 1)
@@ -25,15 +25,20 @@ def failures(tests, tree, folder, modules=(), **output):
     for case in ElementTree.parse(report).iter("testcase"):
         assert case.find("error") is None
         if (failure := case.find("failure")) is not None:
-            name = case.get("name").partition("[")[0]
-            messages.setdefault(name, []).append(failure.get("message"))
+            messages[case.get("name")] = failure.get("message")
     return messages
 
 
 def surprise(patch, messages):
     """How the patch's test differed from what its header expects, if it did."""
     fields = patch.message.fields
-    said = messages.get(fields["Test"].partition("::")[2].partition("[")[0])
+    # A header names one case, or a function and so all its cases.
+    test = fields["Test"].partition("::")[2]
+    said = [
+        text
+        for name, text in messages.items()
+        if test in (name, name.partition("[")[0])
+    ]
     # The headers of a sealed series do not name a failure.
     expected = "" if SEALED else fields["Fails-With"]
     if not said:
