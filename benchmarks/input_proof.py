@@ -44,7 +44,8 @@ def run(effort: Effort) -> Iterator[Comparison]:
         connector = engine.scheduler.connector.connector_scheduler
         for tokens, embedded in [(10_000, 0), (1_000_000, 0), (10_000, 1000)]:
             request = _finished(tokens, embedded)
-            prove = functools.partial(connector._prove_input, request)
+            computed = request.num_computed_tokens
+            prove = functools.partial(connector._prove_input, request, computed)
             params = {"remote_input_proof": prove(), "remote_num_tokens": tokens}
             check = functools.partial(connector._is_of_other_input, request, params)
             assert not check()

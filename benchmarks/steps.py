@@ -140,7 +140,9 @@ def _start(
 
 def _nixl(mode: str, counts: tuple[int, int], effort: Effort) -> Iterator[Comparison]:
     """A producer whose prefills nobody reads, then a consumer whose producer froze."""
-    options = _OPTIONS | {"mode": mode, "extra": {"kv_transfer_timeout": _NEVER}}
+    # These loads need more than the half of the pool that one peer may hold by default.
+    extra = {"kv_transfer_timeout": _NEVER, "max_peer_share": 1}
+    options = _OPTIONS | {"mode": mode, "extra": extra}
     with contextlib.ExitStack() as stack:
         producers, consumers = (
             {

@@ -15,10 +15,18 @@ QUESTION = "In one sentence, why is the sky blue?"
 ANSWER_TOKENS = 40
 LOGPROB_TOLERANCE = 2e-3
 
+# By name, because a mirror of the hub may serve files but not list them.
 _DOWNLOAD = """
-import sys, huggingface_hub
-files = ["*.json", "merges.txt", "model.safetensors"]
-print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=files))
+import os, sys, huggingface_hub
+for name in (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "model.safetensors",
+):
+    file = huggingface_hub.hf_hub_download(sys.argv[1], name)
+print(os.path.dirname(file))
 """
 
 
