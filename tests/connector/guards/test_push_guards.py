@@ -135,3 +135,14 @@ def test_writes_beyond_a_consumers_share_start_in_order(clock):
     assert not writes.review({"b"}, TIMEOUT)
     clock.advance(2)
     assert writes.review({"b"}, TIMEOUT) == ["b"]
+
+
+def test_a_new_push_does_not_look_at_each_healthy_one(decoder, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        push_receiver.Awaited, "stalled_writers", lambda *call: seen.append(call) or ()
+    )
+    for name in "abc":
+        later = REGISTRATION | {"request_id": name}
+        assert decoder.receiver.admit(decoder.agent, later, TIMEOUT) is None
+    assert not seen

@@ -127,3 +127,18 @@ def test_one_request_reads_a_prefill_and_the_other_waits_for_it():
     assert guard.must_wait(second) and not guard.must_wait(first)
     first.status = RequestStatus.RUNNING
     assert not guard.must_wait(second)
+
+
+def test_loads_are_counted_one_by_one_only_near_the_limit(manager):
+    has_blocks = Mock(return_value=True)
+    shares = peer_shares.PeerShares(10, quarantine.BlockQuarantine(manager), has_blocks)
+    for name in "abcde":
+        aborted = request(name)
+        aborted.is_finished = lambda: True
+        assert shares.decide(aborted, "p", 2) is Verdict.START
+    assert not has_blocks.called
+    for _ in range(2):
+        assert shares.decide(request("f"), "p", 1) is Verdict.WAIT
+        shares.on_step()
+    has_blocks.return_value = False
+    assert shares.decide(request("f"), "p", 1) is Verdict.START

@@ -50,6 +50,8 @@ class PeerShares:
     ) -> None:
         self._limit, self._quarantine, self._has_blocks = limit, quarantine, has_blocks
         self._loads: dict[str, dict[str, _Load]] = {}
+        # No producer's loads hold more blocks than this. Some may have ended since.
+        self._at_most: dict[str, int] = {}
         # The producers for which a load has had to wait in this step.
         self._full: set[str] = set()
 
@@ -62,11 +64,14 @@ class PeerShares:
         # No load passes an earlier one, or a large one might wait for ever.
         if peer in self._full:
             return Verdict.WAIT
-        held = sum(load.num_blocks for load in loads.values() if self._holds(load))
+        held = self._at_most.get(peer, 0)
+        if held + num_blocks > self._limit:
+            held = sum(load.num_blocks for load in loads.values() if self._holds(load))
         if held and held + num_blocks > self._limit:
             self._full.add(peer)
             return Verdict.WAIT
         loads[request.request_id] = _Load(request, num_blocks)
+        self._at_most[peer] = self._at_most.get(peer, 0) + num_blocks
         return Verdict.START
 
     def on_loads_ended(self, request_ids: Iterable[str]) -> None:
@@ -82,6 +87,10 @@ class PeerShares:
             peer: live
             for peer, loads in self._loads.items()
             if (live := {key: each for key, each in loads.items() if self._holds(each)})
+        }
+        self._at_most = {
+            peer: sum(load.num_blocks for load in loads.values())
+            for peer, loads in self._loads.items()
         }
 
     def _holds(self, load: _Load) -> bool:

@@ -184,6 +184,8 @@ class PushReceiver:
         self._clock, self._peers, self._reader = clock, peers, reader
         self._quarantine = quarantine
         self.pushes: dict[str, Awaited] = {}
+        # The ids of those that have failed. Only they can have stalled writers.
+        self._failed: set[str] = set()
         self._backlog = Backlog(clock)
         self._lost: dict[tuple[str, Address], LostPeer] = {}
         self._lock = threading.Lock()
@@ -283,7 +285,7 @@ class PushReceiver:
         now = self._clock()
         return {
             name
-            for push in self.pushes.values()
+            for push in filter(None, map(self.pushes.get, self._failed))
             for name in push.stalled_writers(now)
             if name in self._reader.addresses
         }
@@ -310,6 +312,7 @@ class PushReceiver:
                 self._ask(agent, push, now)
             if push.state is AwaitedState.FAILED and not push.is_writable(now):
                 del self.pushes[request_id]
+                self._failed.discard(request_id)
                 self._quarantine.release(request_id)
             elif not push.is_stuck and push.stalled_writers(now):
                 push.is_stuck = True
@@ -373,6 +376,7 @@ class PushReceiver:
         request_id = registration["request_id"]
         with self._lock:
             push.state = AwaitedState.FAILED
+        self._failed.add(request_id)
         push.failed_at = push.next_ask = push.told_at = now
         self._quarantine.hold(request_id)
         self._backlog.remove(request_id)
