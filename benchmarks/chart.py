@@ -20,8 +20,8 @@ def main(results: str, chart: str) -> None:
         row
         for row in json.loads(Path(results).read_text())["results"]
         if row.get("verdict") and len(row["samples"]) > 1
-        # Its many rows all lie on the line.
-        if row["benchmark"] != "handshake"
+        # The rows of one all lie on the line, and the other has no baseline.
+        if row["benchmark"] not in ("handshake", "input_proof")
     ]
     measures = [row["measure"] for row in rows]
     rows.sort(key=lambda row: measures.index(row["measure"]))
