@@ -95,10 +95,11 @@ def test_no_module_uses_a_name_that_a_patch_removes(work):
     )
     gone = find_gone(mentioned, before, after)
     assert gone
-    pattern = re.compile("|".join(name.rpartition(".")[2] for name in gone))
+    names = {name.rpartition(".")[2] for name in gone}
     for file in work.glob("vllm/**/*.py"):
-        if pattern.search(file.read_text()):
+        if not names.isdisjoint(re.findall(r"\w+", file.read_text())):
             uses = after.uses(file.relative_to(work).as_posix())
+            uses = {use for use in uses if use.name in names}
             assert not find_gone(uses, before, after), file
 
 
