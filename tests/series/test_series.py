@@ -99,7 +99,6 @@ def test_no_module_uses_a_name_that_a_patch_removes(work):
     for file in work.glob("vllm/**/*.py"):
         if not names.isdisjoint(re.findall(r"\w+", file.read_text())):
             uses = after.uses(file.relative_to(work).as_posix())
-            uses = {use for use in uses if use.name in names}
             assert not find_gone(uses, before, after), file
 
 
