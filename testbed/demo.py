@@ -38,9 +38,7 @@ def download_model():
         output = subprocess.check_output(
             [python, "-c", _DOWNLOAD, MODEL], stderr=subprocess.DEVNULL, timeout=900
         )
-        folder = Path(output.decode().splitlines()[-1])
-        if (folder / "model.safetensors").exists():
-            return [str(folder)]
+        return [output.decode().splitlines()[-1]]
     progress("It is out of reach; using a small model with random weights.")
     return []
 
