@@ -80,11 +80,11 @@ def test_the_operator_declares_a_peer_dead(start, pod, vllm_log, capsys, mode, s
 
     assert "may only be frozen" in main([own, f"--dead={address}"])
     assert f"Those with {address} are" in main([own, "--dead=10.99.0.250:1"])
-    assert "Write it as HOST:PORT" in main([own, "--dead=producer"])
+    assert "Write it as HOST:PORT" in main([own, "--drop-peer=producer"])
     remove_address()
     engines.run_for(50)
     assert engine.quarantined_blocks == 4
-    assert main([own, f"--dead={address}"]) == 0
+    assert main([own, f"--drop-peer={address}"]) == 0
     engines.run_until(lambda: not engine.is_busy())
     assert not engine.used_blocks + engine.quarantined_blocks + engine.stuck_peers
 

@@ -51,7 +51,7 @@ def _ask(engine: str, dead: str = "") -> list[str]:
     return peers
 
 
-def _declare_dead(engine: str, peer: str) -> str:
+def _drop_peer(engine: str, peer: str) -> str:
     host, port = _split(peer)
     peer = f"{host}:{port}"
     if peer not in (stuck := _ask(engine)):
@@ -75,11 +75,16 @@ def main(argv: list[str] | None = None) -> int | str:
         default=own,
         help="the engine's side channel (default: %(default)s)",
     )
-    parser.add_argument("--dead", metavar="HOST:PORT", help="the peer to write off")
+    parser.add_argument(
+        "--drop-peer",
+        "--dead",
+        metavar="HOST:PORT",
+        help="declare this peer dead, and free the blocks of its transfers",
+    )
     args = parser.parse_args(argv)
     try:
-        if args.dead is not None:
-            print(_declare_dead(args.engine, args.dead))
+        if args.drop_peer is not None:
+            print(_drop_peer(args.engine, args.drop_peer))
         else:
             print("\n".join(_ask(args.engine)) or "No transfer is stuck.")
     except CommandError as e:

@@ -57,7 +57,7 @@ class StuckPeers:
             logger.warning(
                 "Transfers with %s are stuck, and keep %d KV cache blocks in "
                 "quarantine. If such a peer no longer exists, run: %s --engine %s:%d "
-                "--dead HOST:PORT",
+                "--drop-peer HOST:PORT",
                 ", ".join(sorted(addresses)),
                 self._quarantine.num_stuck_blocks,
                 COMMAND,
