@@ -82,7 +82,7 @@ def test_no_module_uses_a_name_that_a_patch_removes(work):
     """Many of vLLM's modules are imported only on a GPU, so no other test runs them."""
 
     def source(root):
-        return Source(lambda path: Tree.locate(str(root)).read(path))
+        return Source(Tree.locate(str(root)).read)
 
     before, after = source(provision.source()), source(work)
     edited = {c.path for patch in PATCHES for c in patch.diffs if not c.creates}
@@ -95,9 +95,11 @@ def test_no_module_uses_a_name_that_a_patch_removes(work):
     )
     gone = find_gone(mentioned, before, after)
     assert gone
-    names = {name.rpartition(".")[2] for name in gone}
+    # Parsing is slow. A user of a name spells it, and its module if that is no package.
+    clues = [set(name.split(".")[-2:]) - {"__init__"} for name in gone]
     for file in work.glob("vllm/**/*.py"):
-        if not names.isdisjoint(re.findall(r"\w+", file.read_text())):
+        text = file.read_text()
+        if any(all(word in text for word in clue) for clue in clues):
             uses = after.uses(file.relative_to(work).as_posix())
             assert not find_gone(uses, before, after), file
 

@@ -32,6 +32,7 @@ class Source:
         self._parse = functools.cache(
             lambda path: None if (text := read(path)) is None else ast.parse(text)
         )
+        self._top_level = functools.cache(self._read_top_level)
 
     def uses(self, path: str) -> set[Use]:
         """What a file imports from vLLM, reads from its modules and overrides."""
@@ -58,26 +59,29 @@ class Source:
             return True
         if depth > _MAX_DEPTH or (path := self._path(use.module)) is None:
             return False
+        defined, imported = self._top_level(path)
+        if node := defined.get(use.name):
+            if not use.method or not isinstance(node, ast.ClassDef):
+                return not use.method
+            if any(use.method in _bound(item) for item in node.body):
+                return True
+            bases = (
+                _named(base, imported) or Use(use.module, ast.unparse(base))
+                for base in node.bases
+            )
+            return any(
+                self.has(base._replace(method=use.method), depth + 1) for base in bases
+            )
+        origin = imported.get(use.name)
+        return bool(origin and self.has(origin._replace(method=use.method), depth + 1))
+
+    def _read_top_level(self, path: str) -> tuple[dict[str, ast.stmt], dict[str, Use]]:
+        """A module's names: the first definition of each, and those it imports."""
         tree = self._parse(path)
         assert tree is not None
         statements = list(_statements(tree.body))
-        imported = _imports(path, statements)
-        for node in statements:
-            if use.name in _bound(node):
-                if not use.method or not isinstance(node, ast.ClassDef):
-                    return not use.method
-                if any(use.method in _bound(item) for item in node.body):
-                    return True
-                bases = (
-                    _named(base, imported) or Use(use.module, ast.unparse(base))
-                    for base in node.bases
-                )
-                return any(
-                    self.has(base._replace(method=use.method), depth + 1)
-                    for base in bases
-                )
-        origin = imported.get(use.name)
-        return bool(origin and self.has(origin._replace(method=use.method), depth + 1))
+        defined = {name: node for node in statements[::-1] for name in _bound(node)}
+        return defined, _imports(path, statements)
 
     def _path(self, module: str) -> str | None:
         stem = module.replace(".", "/")
