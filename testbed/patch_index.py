@@ -15,19 +15,23 @@ PAGE = CHECKOUT / "docs/patch-index.md"
 _INTRODUCTION = """\
 # Index of the patches for vLLM {version}
 
-`make export` writes this page. [Patches](patches.md) explains what a patch is made of.
+`make export` writes this page. [Patches](patches.md) explains what a patch is made of,
+and [Concepts](concepts.md) explains the terms.
 
 ## By patch
 
-They are in the order in which they apply. Lines are those added to `vllm/`, new modules
-included. The last column links to upstream's threads on the same fault or change, which
-may cover only a part of it.
+The patches are in the order in which they apply. Each name links to the patch's file,
+which starts with its reasons. *Lines* counts the lines that a patch adds to `vllm/`,
+new modules included, so it is 0 for a patch that only deletes. *Requires* names the
+patches that it builds on directly. *Upstream* links to vLLM's threads on the same fault
+or change, which may cover only a part of it.
 """
 _BY_FILE = """
 ## By upstream file and symbol
 
 Look here when vLLM changes a function, to see which patches it concerns. Paths are
-below `vllm/`. A function that a patch adds is listed too. Imports are not.
+below `vllm/`. A function that a patch adds is listed too. Imports are not. A class's
+name alone stands for the lines of that class outside its methods.
 """
 
 
@@ -56,13 +60,14 @@ def _changed_symbols(before: bytes, after: bytes) -> set[str]:
     }
 
 
-def _row(patch: Patch) -> str:
+def _row(version: str, patch: Patch) -> str:
     subject = re.sub(r"^(\[.*?\] ?)+", "", patch.message.subject)
     urls = patch.message.items("Upstream")
     cells = [
-        f"`{patch.name}`",
+        f"[`{patch.name}`](../patches/{version}/{patch.name}.patch)",
         subject,
         str(added_lines(patch)),
+        ", ".join(patch.message.items("Requires")),
         ", ".join(f"[#{url.rpartition('/')[2]}]({url})" for url in urls),
     ]
     return f"| {' | '.join(cells)} |"
@@ -83,8 +88,8 @@ def text() -> str:
             for symbol in _changed_symbols(before, after):
                 files[change.path][symbol].append(patch.name)
     lines = [_INTRODUCTION.format(version=series.version)]
-    lines += "| Patch | What it does | Lines | Upstream |", "|---|---|---|---|"
-    lines += [*map(_row, series.patches), _BY_FILE]
+    lines += "| Patch | What it does | Lines | Requires | Upstream |", "|---" * 5 + "|"
+    lines += [*(_row(series.version, patch) for patch in series.patches), _BY_FILE]
     for file, symbols in sorted(files.items()):
         lines += f"### `{file.removeprefix('vllm/')}`", ""
         lines += (
