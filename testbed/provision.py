@@ -70,24 +70,24 @@ def environment(python=sys.executable):
     return cached("env", inputs, build, "Installing vLLM's dependencies (7 GB)")
 
 
-def image_python():
-    """The Python of vLLM's official image, in an environment with all it needs."""
+def standalone_python(version):
+    """A Python that lies wholly in the folder above its `bin`."""
 
     def build(folder):
-        python = folder / "bin" / "python"
-        if found := shutil.which(f"python{IMAGE_PYTHON}"):
-            uv("venv", "--quiet", "--allow-existing", "--python", found, folder)
-        elif shutil.which("micromamba"):
+        if shutil.which("micromamba"):
             prefix = ["--prefix", folder / "conda", "--channel", "conda-forge"]
-            run("micromamba", "create", "-qy", *prefix, f"python={IMAGE_PYTHON}")
+            run("micromamba", "create", "-qy", *prefix, f"python={version}")
         else:
-            uv("python", "install", "--no-bin", "--install-dir", folder, IMAGE_PYTHON)
-        if not python.exists():
-            python.parent.mkdir()
-            python.symlink_to(next(folder.glob(f"*/bin/python{IMAGE_PYTHON}")))
+            uv("python", "install", "--no-bin", "--install-dir", folder, version)
 
-    folder = cached("python", [IMAGE_PYTHON], build, f"Getting Python {IMAGE_PYTHON}")
-    python = environment(str(folder / "bin" / "python")) / "bin" / "python"
+    folder = cached("python", [version], build, f"Getting Python {version}")
+    return next(folder.glob(f"*/bin/python{version}")).resolve()
+
+
+def image_python():
+    """The Python of vLLM's official image, in an environment with all it needs."""
+    found = shutil.which(f"python{IMAGE_PYTHON}") or standalone_python(IMAGE_PYTHON)
+    python = environment(str(found)) / "bin" / "python"
     triton(python)
     return python
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -142,7 +141,7 @@ def test_the_image_is_patched_and_has_ray_and_nixl(buildah, image):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_store_target(buildah, base):
-    """Debian has no Python 3.12, so this machine's is mounted."""
+    """Debian has no Python 3.12, so one is mounted."""
     target = ["localhost/store", "--target=store", "--layers"]
     result = buildah.build(CHECKOUT, base, *target, check=False)
     if ON_0_10:
@@ -150,10 +149,7 @@ def test_the_store_target(buildah, base):
         return
     assert result.returncode and "--build-arg STORE_PYTHON=" in result.stderr
 
-    find = [sys.executable, "-m", "uv", "python", "find", "--system", "3.12"]
-    found = subprocess.run(find, capture_output=True, text=True).stdout.strip()
-    if not found or (python := Path(found).resolve()).is_relative_to("/usr/bin"):
-        pytest.skip("needs a Python 3.12 in a folder of its own, such as uv's")
+    python = provision.standalone_python("3.12")
     buildah.mount(python.parents[1])
     buildah.build(CHECKOUT, base, *target, f"--build-arg=STORE_PYTHON={python}")
     assert_whole(buildah, "localhost/store")
