@@ -7,15 +7,18 @@ import pytest
 
 from stagewise import cli
 from testbed.cache import CHECKOUT
+from tests.docs.pages import PAGES, commands, prose
+from tests.packaging.test_manual import LOCAL
 
-PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
 MAKEFILE = (CHECKOUT / "Makefile").read_text()
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-_BLOCK = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
-
-
-def prose(page):
-    return _BLOCK.sub("", page.read_text())
+# The tests that run a command from the page itself, or that run its like.
+RUN_BY = {
+    "tests/packaging/test_manual.py": (*LOCAL, "pip install ."),
+    "tests/engines/test_manual.py": ("vllm serve", "vllm-router", "stagewise verify"),
+    "tests/packaging/test_image.py": ("docker build", "docker run"),
+    "tests/commands/test_rebase.py": ("stagewise rebase", "stagewise export work-"),
+}
 
 
 def anchors(page):
@@ -32,20 +35,6 @@ def links(page):
             yield (page.parent / path).resolve() if path else page, anchor
 
 
-def commands(page):
-    """The words of our and vLLM's commands in its shell blocks, less any variables."""
-    for language, block in _BLOCK.findall(page.read_text()):
-        for line in block.replace("\\\n", " ").splitlines() if language == "sh" else ():
-            for part in re.split(r" \| | && ", line.partition("  #")[0]):
-                if not re.search(r"\b(stagewise|apply.py|make|vllm serve) ", part):
-                    continue
-                words = shlex.split(part, comments=True)
-                while words and re.match(r"[A-Z_]+=", words[0]):
-                    del words[0]
-                if words:
-                    yield words
-
-
 @each_page
 def test_links(page):
     for file, anchor in links(page):
@@ -53,16 +42,27 @@ def test_links(page):
         assert not anchor or anchor in anchors(file), f"{file.name}#{anchor}"
 
 
+@each_page
+def test_a_link_to_a_thread_has_the_number_that_it_shows(page):
+    """The weekly workflow follows these links, as it can reach their site."""
+    for text, url in re.findall(r"\[([^]]*)\]\((https?://[^)]+)\)", prose(page)):
+        thread = r"https://github.com/vllm-project/(vllm|aibrix)/(?:issues|pull)/(\d+)"
+        project, number = re.fullmatch(thread, url).groups()
+        assert text in (f"#{number}", f"{project}#{number}")
+
+
 def test_the_readme_leads_to_every_page():
-    assert set(PAGES) - {file for file, _ in links(CHECKOUT / "README.md")} == {
-        CHECKOUT / "README.md"
-    }
+    readme = CHECKOUT / "README.md"
+    assert set(PAGES) <= {readme, *(file for file, _ in links(readme))}
 
 
 @each_page
 def test_commands(page):
-    """Ours are parsed, and vLLM's are checked. Other tests run them."""
-    for words in commands(page):
+    """Ours are parsed, so that `make test` notices a wrong one. Slow tests run them."""
+    known = sum(RUN_BY.values(), ("make ", "cd "))
+    for command in commands(page):
+        assert command.starts(*known), f"no test runs {command.line}"
+        words = shlex.split(command.line.rpartition(" | ")[2], comments=True)
         if words[:2] == ["python", "tools/apply.py"]:
             words = ["stagewise", "apply", *words[2:]]
         if words[0] == "stagewise":
@@ -76,11 +76,9 @@ def test_commands(page):
 def test_vllm_commands(page, stagewise, tmp_path):
     """A page on an older release names it, and the others are for the newest."""
     release = re.findall(r"vllm-([\d.]+)\.md", page.name)
-    for words in commands(page):
-        if words[:2] == ["vllm", "serve"]:
-            (script := tmp_path / "serve.sh").write_text(
-                f"#!/bin/sh\n{shlex.join(words)}"
-            )
+    for command in commands(page):
+        if command.starts("vllm serve"):
+            (script := tmp_path / "serve.sh").write_text(f"#!/bin/sh\n{command.line}")
             status, report = stagewise(
                 "check", script, *(f"--vllm={r}" for r in release)
             )

@@ -17,21 +17,6 @@ def run(*command, **options):
     return subprocess.check_output(command, env=env, text=True, **options)
 
 
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """The working tree as a fresh git repository."""
-    folder = tmp_path_factory.mktemp("repository")
-    listed = run("git", "ls-files", "-zco", "--exclude-standard", cwd=CHECKOUT)
-    for path in listed.split("\0"):
-        if (CHECKOUT / path).is_file():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / path, folder / path)
-    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for args in [("init", "-q"), ("add", "."), (*identity, "commit", "-qm", "all")]:
-        run("git", *args, cwd=folder)
-    return folder
-
-
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
 def test_the_installed_command_patches_its_own_environment(repository, tmp_path, form):
     if form == "git":
