@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import requests
 
-from testbed import pairs, provision
+from testbed import pairs, provision, store
 from testbed.cache import CHECKOUT
 from testbed.engines import stop_process_tree, wait_until
 from testbed.hosts import Host
@@ -75,6 +75,7 @@ def test_a_pair_behind_the_router(launch, stagewise, request):
 
 def test_two_engines_with_the_store(launch, stagewise, tmp_path):
     (command,) = shown("docs/store.md", "vllm serve")
+    command.env.update(store.variables())  # Turns on the stand-in for CUDA's copies.
     one, other = (serve(launch, command, {"/mnt/kv": tmp_path / "kv"}) for _ in "12")
     blanks = {"http://ONE:8000": one.wait().url, "http://OTHER:8000": other.wait().url}
     assert_verifies(stagewise, "--store", blanks)
