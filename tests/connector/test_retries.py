@@ -106,12 +106,14 @@ def test_a_retry_after_the_producer_restarts(start, start_process, mode, engine_
 
 def test_a_decoder_refuses_its_own_repeat_to_an_older_producer(pair, vllm_log):
     older = {"extra": {"status_board": False}}
-    engines = pair("1x2", "1x2", p=older, **TIGHT)
+    engines = pair("1x3", "1x2", p=older, **TIGHT)
     prefilled = engines.prefill(new_prompt(100))
     engines.assert_transferred(engines.decode(prefilled))
     engines.assert_serves(new_prompt(100))
     engines.assert_failed(engines.decode(prefilled))
-    assert vllm_log.text.count("cannot confirm that it still holds") == 1
+    # Each decode worker meets two agents, and warns once. The rig's workers share a
+    # process, so one worker's warning may or may not silence the other's.
+    assert vllm_log.text.count("cannot confirm that it still holds") in (1, 2)
 
 
 def test_samples_of_one_prompt_share_a_push(pair):
