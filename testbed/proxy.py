@@ -31,8 +31,15 @@ def router(producers, consumers, logs, policy=None):
         for name, equals, value in (flag.partition("=") for flag in container["args"])
         for each in ours.get(name, [value])
     ]
-    command = [provision.router(), *args, f"--prometheus-port={free_port()}"]
-    url = f"http://127.0.0.1:{port}"
+    args.append(f"--prometheus-port={free_port()}")
+    with running_router(args, f"http://127.0.0.1:{port}", logs) as url:
+        yield url
+
+
+@contextlib.contextmanager
+def running_router(args, url, logs):
+    """The router with these arguments. Yields `url` once the router answers there."""
+    command = [provision.router(), *args]
 
     def is_up():
         assert process.poll() is None, f"the router exited; see {log.name}"

@@ -3,16 +3,12 @@
 Only the model, the addresses and the testbed's arguments for a CPU are filled in.
 """
 
-import contextlib
-import subprocess
-
 import pytest
-import requests
 
-from testbed import pairs, provision, store
+from testbed import pairs, store
 from testbed.cache import CHECKOUT
-from testbed.engines import stop_process_tree, wait_until
 from testbed.hosts import Host
+from testbed.proxy import running_router
 from tests.docs import pages
 from tests.engines.verifying import run_verify
 
@@ -41,12 +37,7 @@ def assert_verifies(stagewise, option, blanks):
         assert said.status == 0, said.report
 
 
-def answers(url):
-    with contextlib.suppress(requests.ConnectionError):
-        return requests.get(f"{url}/health", timeout=10).ok
-
-
-def test_a_pair_behind_the_router(launch, stagewise, request):
+def test_a_pair_behind_the_router(launch, stagewise, tmp_path):
     with Host("prefill") as one, Host("decode") as other:
         for host in one, other:
             # Only the page may say who needs this.
@@ -67,10 +58,8 @@ def test_a_pair_behind_the_router(launch, stagewise, request):
 
         (command,) = shown("docs/serving.md", "vllm-router")
         args = [filled(word, blanks) for word in command.words[1:]]
-        router = subprocess.Popen([provision.router(), *args])
-        request.addfinalizer(lambda: stop_process_tree(router))
-        wait_until(lambda: answers(blanks["URL"]), "the router")
-        assert_verifies(stagewise, "--router", blanks)
+        with running_router(args, blanks["URL"], tmp_path):
+            assert_verifies(stagewise, "--router", blanks)
 
 
 def test_two_engines_with_the_store(launch, stagewise, tmp_path):
