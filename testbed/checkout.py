@@ -1,4 +1,4 @@
-"""Names the state of a checkout, so that a long run can be resumed on the same code."""
+"""Lists a checkout's files and names their state, so that a long run can be resumed."""
 
 import hashlib
 import os
@@ -7,13 +7,18 @@ from pathlib import Path
 from stagewise.series.git import git
 
 
-def code_digest(folder: Path) -> str:
-    """Of every file that git does not ignore, committed or not."""
-    hasher = hashlib.sha256()
+def files(folder: Path) -> list[str]:
+    """Every file that git does not ignore, committed or not."""
     listing = git(
         folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard"
     )
-    for name in sorted(set(listing.split(b"\0"))):
-        if (path := folder / os.fsdecode(name)).is_file():
-            hasher.update(name + hashlib.sha256(path.read_bytes()).digest())
+    names = set(os.fsdecode(listing).split("\0"))
+    return sorted(name for name in names if (folder / name).is_file())
+
+
+def code_digest(folder: Path) -> str:
+    hasher = hashlib.sha256()
+    for name in files(folder):
+        content = (folder / name).read_bytes()
+        hasher.update(os.fsencode(name) + hashlib.sha256(content).digest())
     return hasher.hexdigest()

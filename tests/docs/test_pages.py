@@ -60,9 +60,10 @@ def test_the_readme_leads_to_every_page():
 def test_commands(page):
     """Ours are parsed, so that `make test` notices a wrong one. Slow tests run them."""
     known = sum(RUN_BY.values(), ("make ", "cd "))
-    for command in commands(page):
-        assert command.starts(*known), f"no test runs {command.line}"
-        words = shlex.split(command.line.rpartition(" | ")[2], comments=True)
+    lines = (command.line.partition(" #")[0] for command in commands(page))
+    for part in (part for line in lines for part in re.split(r" (?:&&|\|) +", line)):
+        assert part.startswith(known), f"no test runs {part}"
+        words = shlex.split(part)
         if words[:2] == ["python", "tools/apply.py"]:
             words = ["stagewise", "apply", *words[2:]]
         if words[0] == "stagewise":
