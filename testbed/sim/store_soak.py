@@ -24,6 +24,8 @@ from testbed.sim.store import CHUNK, StoreEngine
 LIMIT = 3 << 20
 LAYOUTS = ("2x2", "1x3:1,4,1", "4x1")
 MODEL = toy.Model("SSFSSF", window=96)
+# Timing decides whether a damaged file is read again. In 40 rounds, none may be.
+_MOST_EXTRA_ROUNDS = 400
 
 
 def size_of(folder: Path) -> int:
@@ -66,8 +68,21 @@ def _kill(engine: StoreEngine, draw: random.Random) -> bool:
     return False
 
 
-def run(folder: Path, rounds: int) -> Counter[Any]:
-    """Fails on a wrong token. Returns counts, with sizes as multiples of the limit."""
+def _counts(engine: StoreEngine) -> Counter[Any]:
+    causes = "corrupt", "missing", "full", "io", "timeout"
+    return Counter(
+        {cause: engine.count("errors", cause) for cause in causes},
+        written=engine.count("bytes", "write") / LIMIT,
+        hits=engine.count("chunk_hits"),
+    )
+
+
+def run(folder: Path, rounds: int, **to_exceed: float) -> Counter[Any]:
+    """Fails on a wrong token. Returns counts, with sizes as multiples of the limit.
+
+    It goes on after `rounds` until each count in `to_exceed` is above its value, and
+    fails if that does not come about.
+    """
     folder.mkdir()
     env = store.on_disk(folder, SHFS_CAPACITY_GB=LIMIT / 2**30)
     engines = [StoreEngine(MODEL, layout, env, blocks=256) for layout in LAYOUTS]
@@ -85,16 +100,19 @@ def run(folder: Path, rounds: int) -> Counter[Any]:
                 seen["kills"] += _kill(draw.choice(engines), draw)
 
     def retire(engine: StoreEngine) -> None:
-        seen["written"] += engine.count("bytes", "write") / LIMIT
-        seen["hits"] += engine.count("chunk_hits")
-        for cause in "corrupt", "missing", "full", "io", "timeout":
-            seen[cause] += engine.count("errors", cause)
+        seen.update(_counts(engine))
         engine.__exit__()
+
+    def too_low() -> list[str]:
+        counts = [seen, *map(_counts, engines)]
+        return [k for k, n in to_exceed.items() if sum(c[k] for c in counts) <= n]
 
     stems = [new_prompt(5 * CHUNK) for _ in range(6)]
     (meddler := threading.Thread(target=meddle)).start()
     try:
-        for turn in range(rounds):
+        for turn in range(rounds + _MOST_EXTRA_ROUNDS):
+            if turn >= rounds and not too_low():
+                break
             replies = []
             for engine in engines:
                 start = random.choice(stems)[: random.randrange(5 * CHUNK)]
@@ -114,7 +132,11 @@ def run(folder: Path, rounds: int) -> Counter[Any]:
             for reply in replies:
                 assert reply.tokens == toy.answer(reply.prompt, 3)
             seen["requests"] += len(replies)
+            seen["rounds"] += 1
         assert meddler.is_alive()
+        assert not too_low(), (
+            f"still too low after {seen['rounds']} rounds: {too_low()}"
+        )
     finally:
         is_over.set()
         meddler.join()

@@ -137,9 +137,8 @@ def test_the_command_beside_a_running_engine(start, folder, stagewise):
 @pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.slow)])
 @pytest.mark.timeout(3600)
 def test_soak(folder, rounds):
-    seen = store_soak.run(folder, rounds)
-    print(seen)
+    events = dict.fromkeys(["hits", "kills", "damaged", "corrupt"], 0)
     # The ledger counts a page more for each file, and these files are small.
-    assert 0.6 < seen["fullest"] <= 1
-    assert seen["hits"] and seen["kills"] and seen["damaged"] and seen["corrupt"]
-    assert seen["written"] > 3
+    seen = store_soak.run(folder, rounds, fullest=0.6, written=3, **events)
+    print(seen)
+    assert seen["fullest"] <= 1
