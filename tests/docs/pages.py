@@ -1,5 +1,6 @@
 """Reads the pages of the manual, and the commands that they show."""
 
+import itertools
 import re
 import shlex
 from typing import NamedTuple
@@ -19,6 +20,12 @@ class Command(NamedTuple):
     @property
     def words(self):
         return shlex.split(self.line, comments=True)
+
+    @property
+    def parts(self):
+        """The words of each command that `&&` or `|` joins on the line."""
+        runs = itertools.groupby(self.words, lambda word: word in ("&&", "|"))
+        return [list(words) for is_operator, words in runs if not is_operator]
 
     def starts(self, *prefixes):
         return self.line.startswith(prefixes)

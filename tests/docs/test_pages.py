@@ -1,7 +1,6 @@
 """Every link in the docs leads somewhere, and every command that they show exists."""
 
 import re
-import shlex
 
 import pytest
 
@@ -60,10 +59,8 @@ def test_the_readme_leads_to_every_page():
 def test_commands(page):
     """Ours are parsed, so that `make test` notices a wrong one. Slow tests run them."""
     known = sum(RUN_BY.values(), ("make ", "cd "))
-    lines = (command.line.partition(" #")[0] for command in commands(page))
-    for part in (part for line in lines for part in re.split(r" (?:&&|\|) +", line)):
-        assert part.startswith(known), f"no test runs {part}"
-        words = shlex.split(part)
+    for words in (part for command in commands(page) for part in command.parts):
+        assert " ".join(words).startswith(known), f"no test runs {words}"
         if words[:2] == ["python", "tools/apply.py"]:
             words = ["stagewise", "apply", *words[2:]]
         if words[0] == "stagewise":
