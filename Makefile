@@ -17,7 +17,7 @@ MARKS := not slow
 # second line makes both halves equally long.
 WAITING := $(patsubst %,tests/connector/test_%.py,\
 	frozen_peers sick_peers lost_peers legs_at_once push_faults retries replicas \
-	any_tp block_sizes context_parallel random_geometries)
+	any_tp block_sizes context_parallel random_geometries second_turns own_input)
 
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \

@@ -15,7 +15,8 @@ def feed_each_other(engines):
         pairs.assert_pair_works(producer.wait(), consumer.wait())
 
 
-@pytest.mark.parametrize("mode", ["pull", pytest.param("push", marks=slow)])
+@slow
+@pytest.mark.parametrize("mode", ["pull", "push"])
 def test_tp_2_to_tp_3_and_back(launch, mode):
     feed_each_other(
         [launch(each, "llama-6-heads", mode=mode) for each in ("2x1", "3x1")]

@@ -77,7 +77,8 @@ def assert_only_the_rest_is_transferred(producer, consumer):
     pairs.assert_released(producer)
 
 
-@pytest.mark.parametrize("mode", [pytest.param("pull", marks=slow), "push"])
+@slow
+@pytest.mark.parametrize("mode", ["pull", "push"])
 def test_checksums_between_unequal_layouts(launch, mode):
     options = {"mode": mode, "connector": {"enable_kv_checksum": True}}
     producer = launch("1x2:1,5", env=DEV_MODE, **options)
