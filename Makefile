@@ -22,7 +22,8 @@ WAITING := $(patsubst %,tests/connector/test_%.py,\
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
 	test-engines test-infinistore test-upstream test-packaging test-series \
-	test-benchmarks test-0.35.0 test-0.10.2 bench families testbed edit export lock release test-families system
+	test-benchmarks test-0.35.0 test-0.10.2 bench families testbed edit export lock release test-families system \
+	test-gpu gpu-bundle
 
 help: ## list the targets
 	@sed -n 's/^\([a-z0-9.-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -87,6 +88,14 @@ test-engines: $(TOOLS) ## full engines against transformers
 test-infinistore: $(TOOLS) ## the store against real InfiniStore and Redis
 	$(TESTBED) guest
 	$(TESTBED) run pytest -v tests/infinistore
+
+# A machine that is given a bundle has no network, so it cannot install the tools.
+test-gpu: $(if $(BUNDLE),,$(TOOLS)) ## real engines on this machine's GPU; BUNDLE=FILE needs no network
+	$(if $(BUNDLE),$(PYTHON),$(BIN)/python) -m testbed.gpu \
+		$(if $(BUNDLE),--bundle '$(BUNDLE)') $(GPU_ARGS)
+
+gpu-bundle: $(TOOLS) ## pack what test-gpu needs on a Hopper machine with no network
+	$(TESTBED) gpu-bundle dist/gpu-bundle.tar.xz
 
 test-upstream: $(TOOLS) ## vLLM's own tests
 	$(BIN)/pytest -q -m '$(MARKS)' tests/upstream

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from stagewise.errors import StagewiseError
 from testbed import (
@@ -15,6 +16,7 @@ from testbed import (
     trees,
 )
 from testbed.cache import SetupError
+from testbed.gpu import bundle
 
 
 def _run(args):
@@ -53,6 +55,9 @@ def main():
     full = commands.add_parser("tiers", help="run make's targets with their slow tests")
     full.add_argument("targets", nargs="+")
     full.set_defaults(action=lambda args: tiers.run(args.targets))
+    pack = commands.add_parser("gpu-bundle", help="pack what `make test-gpu` needs")
+    pack.add_argument("file", type=Path)
+    pack.set_defaults(action=lambda args: bundle.build(args.file))
     for name, description, action in [
         ("demo", "serve a model as prefill and decode", _demo),
         (

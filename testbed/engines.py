@@ -35,8 +35,10 @@ DEFAULT_ARGS = [
 ]
 # The GPU runner's worker reports its memory, as a GPU does, and it keeps its cache.
 _RUNNER_ARGS = {
-    "gpu": [],
-    "cpu": ["--kv-cache-memory-bytes=64M", "--no-enable-prefix-caching"],
+    "gpu": DEFAULT_ARGS,
+    "cpu": [*DEFAULT_ARGS, "--kv-cache-memory-bytes=64M", "--no-enable-prefix-caching"],
+    # On a real GPU, the caller chooses.
+    "cuda": [],
 }
 _ports = itertools.cycle(range(20000 + os.getpid() % 50 * 100, 32000))
 
@@ -112,7 +114,6 @@ class Engine:
             *(host.prefix if host else ()),
             *(python, "-m", "vllm.entrypoints.cli.main", "serve", model.path),
             *(
-                *DEFAULT_ARGS,
                 *_RUNNER_ARGS[runner],
                 *model.engine_args,
                 f"--host={address}",
@@ -173,7 +174,7 @@ class Engine:
         deadline = time.monotonic() + START_SECONDS
         while not self.is_healthy():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                errors = dict.fromkeys(re.findall(r"\b\w+Error: .*", self.log))
+                errors = dict.fromkeys(re.findall(r"(?<!`)\b\w+Error: .*", self.log))
                 summary = "\n".join([*errors, f"The log is {self.log_file}."])
                 raise StartError(f"{self.name} did not start:\n{summary}")
             time.sleep(0.5)

@@ -13,7 +13,7 @@ from testbed.cache import CACHE, CHECKOUT, ON_0_10, progress
 TREE_VARIABLE = "STAGEWISE_TESTBED_TREE"
 
 _INIT = Path(__file__).with_name("namespace_init.py")
-_SETTINGS = {
+OFFLINE = {
     # Nothing reports home or downloads.
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
@@ -24,16 +24,18 @@ _SETTINGS = {
     # Where the system has libibverbs too, NIXL's own copy crashes Python at exit.
     "UCX_MODULES": "^ib,rdmacm",
     "UCX_NET_DEVICES": "lo",
-    "UCX_TLS": "tcp,self",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
     # Many workers share a few cores.
     "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+_ON_A_CPU = {
+    "UCX_TLS": "tcp,self",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_SIM_MULTI_NUMA": "0",
     # TORCH_COMPILE_DISABLE would kill the engine on a request for logprobs.
     "TORCHDYNAMO_DISABLE": "1",
-    "PYTHONUNBUFFERED": "1",
 }
 
 
@@ -47,18 +49,23 @@ def _for_the_release():
     }
 
 
-def environment(tree):
-    """The variables under which `python` imports the vLLM in `tree`."""
-    path = [tree, provision.plugin(), CHECKOUT / "tools"]
-    inherited = {
+def inherited():
+    """This process's variables, less those that would change what is tested."""
+    return {
         name: value
         for name, value in os.environ.items()
         # Without bytecode, each vLLM process takes ten seconds longer to start.
         if not name.startswith(("VLLM_", "RAY_", "UCX_", "PYTHON"))
     }
+
+
+def environment(tree):
+    """The variables under which `python` imports the vLLM in `tree`."""
+    path = [tree, provision.plugin(), CHECKOUT / "tools"]
     return {
-        **inherited,
-        **_SETTINGS,
+        **inherited(),
+        **OFFLINE,
+        **_ON_A_CPU,
         **_for_the_release(),
         TREE_VARIABLE: str(tree),
         "PATH": f"{provision.environment() / 'bin'}{os.pathsep}{os.environ['PATH']}",
@@ -84,6 +91,11 @@ def run(command, tree, cwd=CHECKOUT, triton=False, **options):
     if not ON_0_10:
         provision.triton()
     env = with_triton(environment(tree)) if triton else environment(tree)
+    return isolated(command, env, cwd, **options)
+
+
+def isolated(command, env, cwd=CHECKOUT, **options):
+    """Run `command` in namespaces of its own, and return its exit status."""
     user = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
     # In a pid namespace, nothing that the command starts outlives it.
     unshare = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]
