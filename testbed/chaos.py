@@ -10,7 +10,7 @@ import itertools
 import random
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -18,12 +18,13 @@ import psutil
 
 from testbed import models, pairs
 from testbed.chaos_clients import HABITS, PATIENCE, Client, cases_for
+from testbed.connections import break_busiest_connection
 from testbed.engines import Engine, wait_until
 from testbed.hosts import Host
 
 FAULTS = [
     (kind, side)
-    for kind in ("freeze", "partition", "kill")
+    for kind in ("freeze", "partition", "kill", "break", "weights")
     for side in ("producer", "consumer")
 ]
 CLIENTS = 6
@@ -99,7 +100,8 @@ class Chaos:
         self._seed, self._numbers = seed, itertools.count()
         self._runner = runner
         self._model = models.generated("llama")
-        self._cases = cases_for(self._model)
+        # By decoder, as each must answer with its own weights.
+        self._cases = defaultdict(functools.cache(lambda: cases_for(self._model)))
         self._windows, self._records, self._given_up, self._busy = [], [], [], set()
         self._stop, self._running = threading.Event(), threading.Event()
         self._report = Report()
@@ -145,6 +147,7 @@ class Chaos:
                 tree=self._tree,
                 runner=self._runner,
                 host=host,
+                env={"VLLM_SERVER_DEV_MODE": "1"},
                 connector={"engine_id": side, "kv_connector_extra_config": extra},
                 args=[
                     f"--num-gpu-blocks-override={blocks}",
@@ -190,7 +193,7 @@ class Chaos:
 
     def _client_of(self, route, rng):
         address = self._addresses.get(route[0])
-        return Client(route, address, self._cases, rng, self._given_up)
+        return Client(route, address, self._cases[route[1]], rng, self._given_up)
 
     def _all_routes_serve(self, rng):
         """Each has its own connections, and finds by itself that one has broken."""
@@ -218,11 +221,31 @@ class Chaos:
 
     def _hit(self, fault):
         """Strike again if a transfer ended just in time."""
+        if fault[0] == "weights":
+            return self._change_weights(fault[1])
         for _ in range(4):
             self._report.hits[fault] = self._strike(*fault)
             if self._report.hits[fault] > _IN_FLIGHT:
                 return
         self._report.problems.append(f"no transfer was hit: {', '.join(fault)}")
+
+    def _change_weights(self, side):
+        """One engine has other weights for a while. Nobody resets its prefix cache."""
+        engine, opened = self._engines[side], time.monotonic()
+        for model in models.fine_tuned(self._model), self._model:
+            if side == "consumer":
+                # An answer that spans the change would be of neither model.
+                self._hold_clients()
+                self._cases[engine] = cases_for(model)
+            path = {"weights_path": str(model.path)}
+            engine.develop("collective_rpc", method="reload_weights", kwargs=path)
+            self._running.set()
+            time.sleep(FAULT_SECONDS)
+        if not self._consumer.counter("nixl_failures", cause="model_mismatch"):
+            self._report.problems.append(f"no other model was met: weights, {side}")
+        self._settle(f"after weights, {side}")
+        self._windows.append((opened, time.monotonic()))
+        self._running.set()
 
     def _strike(self, kind, side):
         """Returns how many bytes of KV crossed the wire just after the fault."""
@@ -242,6 +265,9 @@ class Chaos:
         start = time.monotonic()
         if kind == "partition":
             host.connect(False)
+        elif kind == "break":
+            (other,) = (each for each in self._hosts.values() if each is not host)
+            break_busiest_connection(workers, other.ip)
         else:
             # A kill would empty the socket buffers before they can be measured.
             for each in workers if kind == "kill" else [worker]:
@@ -263,6 +289,7 @@ class Chaos:
             ended = (e for _, e, how in self._given_up if how == "error")
             if (
                 (kind, side) != ("freeze", "consumer")
+                and kind != "break"
                 and max(ended, default=0) < start + TIMEOUT / 2
                 and in_flight > _IN_FLIGHT
             ):
@@ -278,8 +305,7 @@ class Chaos:
 
     def _settle(self, when):
         """Hold the clients back until the pair serves and has all its blocks."""
-        self._running.clear()
-        wait_until(lambda: not self._busy, "the clients", 4 * PATIENCE)
+        self._hold_clients()
         for side, engine in self._engines.items():
             if not engine.is_healthy():
                 self._report.problems.append(f"the {side} died {when}")
@@ -297,6 +323,10 @@ class Chaos:
             except AssertionError:
                 self._report.problems.append(f"{what} {when}")
                 break
+
+    def _hold_clients(self):
+        self._running.clear()
+        wait_until(lambda: not self._busy, "the clients", 4 * PATIENCE)
 
     def _pools_are_whole(self):
         return not any(e.metric("kv_cache_usage_perc") for e in self._all)

@@ -16,7 +16,7 @@ PATIENCE = 90
 _SHORT, _LONG = 4, 40
 # In percent. Each is a method of `Client`.
 HABITS = {
-    "plain": 54,
+    "plain": 46,
     "long": 10,
     "abort": 5,
     "retry": 5,
@@ -25,7 +25,18 @@ HABITS = {
     "repeated_id": 5,
     "samples": 5,
     "list": 5,
+    "dropped": 4,
+    "mixed_up": 4,
 }
+# What a router may leave out of a prefill's reply.
+_OPTIONAL = (
+    "remote_blocks_expiry_time",
+    "remote_checksum",
+    "remote_input_proof",
+    "remote_num_tokens",
+    "remote_proof",
+    "remote_registration_generation",
+)
 
 
 def cases_for(model):
@@ -101,6 +112,30 @@ class Client:
 
     def list(self):
         return [self._both(self._few), *self._later(self._few)]
+
+    def dropped(self):
+        """The router drops some fields, and may have changed the prompt."""
+        cases, rng = self._few[:1], self._rng
+        other = models.random_prompt(len(cases[0].prompt), rng.random())
+        params = self._prefill([rng.choice([cases[0].prompt, other])])
+        if isinstance(params, str):
+            return [params]
+        params |= dict.fromkeys([*rng.sample(_OPTIONAL, 2), "remote_checksum"])
+        return [self._decode(cases, params), *self._later(cases)]
+
+    def mixed_up(self):
+        """The router gives one request another's blocks."""
+        mine, theirs = (self._prefill([case.prompt]) for case in self._few)
+        if isinstance(mine, str) or isinstance(theirs, str):
+            return [each for each in (mine, theirs) if isinstance(each, str)]
+        mine |= {
+            "remote_block_ids": theirs["remote_block_ids"],
+            "remote_checksum": None,
+        }
+        legs = zip(self._few, (mine, theirs))
+        return [self._decode([c], params) for c, params in legs] + self._later(
+            self._few
+        )
 
     def _later(self, cases):
         """Blameless requests for the same prefixes, which the caches may now hold."""

@@ -216,6 +216,23 @@ def reference(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model.path).eval()
 
 
+def fine_tuned(model):
+    """The same model, with other weights and so other answers."""
+
+    def build(folder):
+        import torch
+
+        torch.manual_seed(1)
+        tuned = reference(model)
+        for weights in tuned.parameters():
+            weights.data += 0.3 * weights.data.std() * torch.randn_like(weights)
+        tuned.save_pretrained(folder)
+
+    folder = cached("model-tuned", [model.path.name, inspect.getsource(build)], build)
+    tuned = model._replace(path=folder)
+    return tuned._replace(cases=longer_cases(tuned, NEW_TOKENS))
+
+
 def longer_cases(model, count):
     """A model's cases, continued for more tokens."""
     truth = reference(model)

@@ -2,12 +2,17 @@
 
 import os
 import shutil
+import sys
+import tempfile
 
 from stagewise.apply import applier
 from stagewise.apply.tree import Tree
 from stagewise.series import load_series
 from testbed import provision
 from testbed.cache import CHECKOUT, VLLM_VERSION, cached
+from testbed.system import run
+
+LAST_RELEASE = "d76cf30"
 
 
 def series():
@@ -39,6 +44,19 @@ def patched_tree(without=()):
     inputs = [chosen.digest, *sorted(CHECKOUT.glob("tools/stagewise/apply/*.py"))]
     inputs.append(CHECKOUT / "tools/stagewise/series/diff.py")
     return cached("patched", inputs, build)
+
+
+def released_tree():
+    """The wheel as the last release of stagewise patches it, from git's history."""
+
+    def build(folder):
+        link_tree(provision.stock_tree(), folder)
+        with tempfile.TemporaryDirectory() as old:
+            run("git", "archive", "-o", f"{old}/all.tar", LAST_RELEASE, cwd=CHECKOUT)
+            shutil.unpack_archive(f"{old}/all.tar", old)
+            run(sys.executable, "-I", f"{old}/tools/apply.py", folder)
+
+    return cached("released", [LAST_RELEASE, VLLM_VERSION], build)
 
 
 def changed_modules(series):

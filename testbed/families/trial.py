@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest.mock import Mock
 
+from msgspec import msgpack
+
 import stagewise_testbed
 from testbed import store
 from testbed.families.case import Case, Outcome
@@ -152,12 +154,27 @@ def _stored(case: Case, folder: str) -> Outcome:
     return Outcome("works") if loaded[1] else Outcome("missed", "state" * has_state)
 
 
+def _described(case: Case, folder: str) -> Outcome:
+    """What the prefill engine tells a NIXL peer of its layers, and how it names them
+    in the store."""
+    from testbed.sim.store import StoreEngine
+
+    (worker,) = _start(SimEngine, case, "prefill", role="kv_producer").workers
+    payload = worker.connector.get_handshake_metadata()
+    told = msgpack.decode(payload.agent_metadata_bytes)
+    options = {"env": store.on_disk(folder), "extra": {"staging_bytes": 400 << 20}}
+    with _start(StoreEngine, case, "prefill", **options) as engine:
+        scopes = {scope.digests[0].hex() for scope in engine.manager._scopes.values()}
+    handshake = told["page_encodings"], told.get("value_formats")
+    return Outcome("works", json.dumps([handshake, sorted(scopes)]))
+
+
 def run(case: Case) -> Outcome:
     random.seed(repr(case))
     with contextlib.ExitStack() as stack:
         try:
-            if case.mode == "store":
-                return _stored(case, stack.enter_context(tempfile.TemporaryDirectory()))
+            if trial := {"store": _stored, "describe": _described}.get(case.mode):
+                return trial(case, stack.enter_context(tempfile.TemporaryDirectory()))
             return _paired(case)
         except _Ended as end:
             return end.args[0]

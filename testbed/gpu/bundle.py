@@ -83,7 +83,8 @@ def _fill(site: Path) -> None:
 
 def _checkout_bytes() -> int:
     names = subprocess.check_output(["git", "ls-files"], cwd=CHECKOUT, text=True)
-    return sum((CHECKOUT / name).stat().st_size for name in names.splitlines())
+    files = [CHECKOUT / name for name in names.splitlines()]
+    return sum(file.stat().st_size for file in files if file.exists())
 
 
 def build(destination: Path) -> None:

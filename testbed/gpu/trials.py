@@ -13,6 +13,7 @@ import torch
 
 from testbed import pairs, reuse, store
 from testbed.engines import Engine, wait_until
+from testbed.gpu import ONE_GPU
 from testbed.gpu.judge import Judge
 from testbed.layout import Layout
 
@@ -27,7 +28,7 @@ _ARGS = (
 )
 # What needs a GPU for each worker.
 _ONE_GPU_ARGS = ("--distributed-executor-backend=mp", "--disable-custom-all-reduce")
-_ONE_GPU_ENV = {"STAGEWISE_TESTBED_ONE_GPU": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
+_ONE_GPU_ENV = {ONE_GPU: "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
 _TRITON = "--attention-backend=TRITON_ATTN"
 
 

@@ -5,11 +5,9 @@ import os
 import torch
 
 from stagewise_testbed import calm_nixl
+from testbed.gpu import ONE_GPU
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
-
-# Set if all the workers of an engine are to use the first GPU.
-ONE_GPU = "STAGEWISE_TESTBED_ONE_GPU"
 
 
 def _own_memory_info(device: torch.types.Device = None) -> tuple[int, int]:

@@ -1,7 +1,8 @@
 """Measures what vLLM's cache writers store, against the encodings that we list.
 
 Each writer stores one fixed token. Its bytes must lie where the encoding says, and two
-writers whose encodings have one name must store the same bytes.
+writers that we would pair, as their encodings and value formats have the same names,
+must store the same bytes.
 """
 
 import functools
@@ -22,6 +23,7 @@ from vllm.distributed.kv_transfer.layouts.page_encodings import (
     PageEncoding,
     describe_page,
 )
+from vllm.distributed.kv_transfer.value_formats import value_format
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
@@ -45,6 +47,7 @@ class Writer(NamedTuple):
 
     name: str
     encoding: PageEncoding
+    meaning: str
     page: torch.Tensor
     write: Callable[[torch.Tensor, torch.Tensor], object]
 
@@ -71,6 +74,15 @@ def _scale(value: float) -> torch.Tensor:
     return torch.tensor(value, device=_DEVICE)
 
 
+def _names(
+    backend: type, spec: AttentionSpec, cache_dtype: str
+) -> tuple[PageEncoding, str]:
+    layer = SimpleNamespace(
+        get_attn_backend=lambda: backend, kv_cache_dtype=cache_dtype
+    )
+    return describe_page(backend, spec, "layer", ROWS), value_format(layer, spec)
+
+
 def attention(name: str, cache_dtype: str, layout: str, config: VllmConfig) -> Writer:
     config.cache_config.cache_dtype = cache_dtype
     backend = AttentionBackendEnum[name].get_class()
@@ -85,8 +97,8 @@ def attention(name: str, cache_dtype: str, layout: str, config: VllmConfig) -> W
         key, value = (token(len(slots), HEADS, HEAD_SIZE, seed=n) for n in (0, 1))
         impl.do_kv_cache_update(layer, key, value, page, slots)
 
-    encoding = describe_page(backend, spec, "layer", ROWS)
-    return Writer(f"{name} {cache_dtype}", encoding, _page(spec, layout), write)
+    names = _names(backend, spec, cache_dtype)
+    return Writer(f"{name} {cache_dtype}", *names, _page(spec, layout), write)
 
 
 def latent(cache_dtype: str, config: VllmConfig) -> Writer:
@@ -101,8 +113,8 @@ def latent(cache_dtype: str, config: VllmConfig) -> Writer:
         update = backend.get_impl_cls().do_kv_cache_update
         update(None, *values, page[:, 0], slots, cache_dtype, _scale(2.0))
 
-    encoding = describe_page(backend, spec, "layer", ROWS)
-    return Writer(f"MLA {cache_dtype}", encoding, _page(spec), write)
+    names = _names(backend, spec, cache_dtype)
+    return Writer(f"MLA {cache_dtype}", *names, _page(spec), write)
 
 
 def indexer(name: str, write: Callable, config: VllmConfig) -> Writer:
@@ -111,8 +123,8 @@ def indexer(name: str, write: Callable, config: VllmConfig) -> Writer:
     backend = DeepseekV32IndexerBackend
     sizes = {"block_size": ROWS, "num_kv_heads": 1, "head_size": 132}
     spec = MLAAttentionSpec(**sizes, dtype=torch.uint8)
-    encoding = describe_page(backend, spec, "layer", ROWS)
-    return Writer(name, encoding, _page(spec), lambda p, slots: write(p[:, 0], slots))
+    names = _names(backend, spec, "auto")
+    return Writer(name, *names, _page(spec), lambda p, slots: write(p[:, 0], slots))
 
 
 def _cuda_indexer(page: torch.Tensor, slots: torch.Tensor) -> None:
@@ -173,7 +185,8 @@ def main(output: Path) -> bool:
                 continue
             if not is_placed_as_listed(writer):
                 faults.append(f"{writer.name} does not store {writer.encoding}")
-            found[writer.encoding.name][stored_bytes(writer)][writer.name] = None
+            kind = f"{writer.encoding.name}, {writer.meaning}"
+            found[kind][stored_bytes(writer)][writer.name] = None
     lines = []
     for encoding, by_bytes in found.items():
         for digest, names in by_bytes.items():

@@ -128,6 +128,7 @@ class SimEngine:
         prepare=None,
         port=None,
         engine_id=None,
+        weights_id=None,
         env=None,
         **args,
     ):
@@ -151,6 +152,7 @@ class SimEngine:
             prepare: Called with each worker, where a real one loads the model.
             port: The side channel's.
             engine_id: The connector's, if it is not to be random.
+            weights_id: The connector's name for the weights.
             env: Environment variables.
             **args: More of vLLM's engine arguments.
         """
@@ -165,9 +167,9 @@ class SimEngine:
                 kv_buffer_device="cpu",
                 kv_load_failure_policy=policy,
                 # A lease this long never ends, so only a reader can free blocks.
-                kv_connector_extra_config={"num_threads": 0, "kv_lease_duration": 3600}
-                | (extra or {}),
+                kv_connector_extra_config={"kv_lease_duration": 3600} | (extra or {}),
                 **{"enable_kv_checksum": True} if checksum else {},
+                **{"weights_id": weights_id} if weights_id else {},
             )
         args = (
             _DEFAULT_ARGS

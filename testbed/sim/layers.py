@@ -21,6 +21,7 @@ from vllm.v1.kv_cache_interface import (
     KVCacheLayout,
     MambaSpec,
     MLAAttentionSpec,
+    get_kv_quant_mode,
 )
 
 PRIME = 2**31 - 1
@@ -68,6 +69,8 @@ def _backend(name, kernel_block):
 
 
 class AttentionLayer(AttentionLayerBase):
+    kv_cache_dtype = "auto"
+
     def __init__(self, index, heads, window, chunk, model):
         self.index, self.heads, self.window = index, np.array(heads), window
         self.chunk, self.mla, self.head_size = chunk, model.uses_mla, model.head_size
@@ -83,6 +86,7 @@ class AttentionLayer(AttentionLayerBase):
             num_kv_heads=len(self.heads),
             head_size=self.head_size * (2 if self.mla else 1),
             dtype=torch.float32,
+            kv_quant_mode=get_kv_quant_mode(self.kv_cache_dtype),
         )
         if self.window:
             config = managers.SlidingWindowManager.layer_config(

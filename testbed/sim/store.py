@@ -15,7 +15,7 @@ NIXL = {
     "kv_connector": "NixlConnector",
     "kv_role": "kv_both",
     "kv_buffer_device": "cpu",
-    "kv_connector_extra_config": {"num_threads": 0, "kv_lease_duration": 3600},
+    "kv_connector_extra_config": {"kv_lease_duration": 3600},
 }
 
 

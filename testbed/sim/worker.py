@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
 from testbed.cache import ON_0_35
 from testbed.sim.layers import Context
@@ -14,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.utils import get_pp_indices
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.worker import worker_base
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerBase
@@ -50,15 +52,32 @@ class Worker:
         own.parallel_config.rank = self.index
         own.compilation_config = copy.copy(config.compilation_config)
         own.compilation_config.static_forward_context = self.layers = {}
+        # As in vLLM's own workers, where the patch that adds it is applied.
+        self.checkpoint = None
+        is_needed = getattr(worker_base, "is_identity_needed", None)
+        if self.index == 0 and is_needed and is_needed(own):
+            self.checkpoint = worker_base.read_checkpoint(own)
         self.load_model()
 
     @functools.cached_property
     def weights(self):
-        """The simulated layers use none, but the store looks whether they change."""
+        """The simulated layers use none, but the engine looks whether they change."""
         return torch.nn.ParameterList([torch.ones(300, 300), torch.ones(7)])
 
     def get_model(self):
         return self.weights
+
+    def reload_weights(self, weights_iterator=None, weights_path=None):
+        """The new weights are the sum of a checkpoint's."""
+        config = self.vllm_config.model_config
+        config.model = weights_path or config.model
+        tensors = (
+            weights_iterator or load_file(f"{config.model}/model.safetensors").items()
+        )
+        self.weights[0].data.fill_(sum(tensor.sum().item() for _, tensor in tensors))
+
+    def update_weights(self, by):
+        self.weights[0].data[150] += by
 
     def load_model(self):
         """Put this rank's layers into `self.layers`."""
@@ -116,6 +135,14 @@ class Worker:
 
     def notify_kv_cache_ready(self):
         pass
+
+    def reset_encoder_cache(self):
+        pass
+
+    def add_lora(self, _):
+        return True
+
+    remove_lora = add_lora
 
     def get_kv_connector_handshake_metadata(self):
         metadata = self.connector.get_handshake_metadata()

@@ -81,6 +81,21 @@ def legs(prefill, decode, image=OURS, name="NixlConnector"):
     return {"kind": "List", "items": items}
 
 
+def sides(prefill, decode, **more):
+    """Each side is a model and an image. `more` is for the decoder's connector."""
+    flags = nixl("kv_producer"), nixl("kv_consumer", **more)
+    items = [
+        deployment(container(f"vllm serve {model} {own}", image=image, env={HOST: "a"}))
+        for (model, image), own in zip((prefill, decode), flags)
+    ]
+    return {"kind": "List", "items": items}
+
+
+def from_a_bucket(**more):
+    return deployment(container(f"vllm serve s3://b/m {nixl('kv_consumer', **more)}"))
+
+
+NEW_STOCK, UNPROVEN = "vllm/vllm-openai:v0.36.0", {"check_input": False}
 ON_THE_HOST = deployment(
     container(f"vllm serve m {nixl('kv_both')}", env={HOST: "10.0.0.1"}),
     hostNetwork=True,
@@ -372,6 +387,16 @@ CASES = {
     "pair-larger-blocks": (legs("--block-size 16", "--block-size 64", SEALED), ""),
     "pair-tp-on-0.10": (legs("-tp 4", "-tp 2", OLD), "PAIR-LAYOUT"),
     "pair-kv-dtype": (legs("--kv-cache-dtype fp8", ""), "PAIR-MISMATCH"),
+    "pair-paths": (sides(("a", OURS), ("b", OURS)), "pair-mismatch"),
+    "pair-paths-on-stock": (sides(("a", STOCK), ("b", STOCK)), "PAIR-MISMATCH"),
+    "stock-producer": (sides(("m", NEW_STOCK), ("m", OURS)), "no-proof"),
+    "stock-decoder": (sides(("m", OURS), ("m", NEW_STOCK)), ""),
+    "stock-producer-allowed": (
+        sides(("m", NEW_STOCK), ("m", OURS), kv_connector_extra_config=UNPROVEN),
+        "",
+    ),
+    "object-store": (from_a_bucket(), "UNNAMED-WEIGHTS"),
+    "object-store-named": (from_a_bucket(weights_id="v1"), ""),
     "pair-dtype-maybe": (legs("--dtype bfloat16", ""), "pair-mismatch"),
     "pair-unseen-flags": (legs("--kv-cache-dtype fp8", "$MORE"), ""),
     "pair-mode": (legs("", "", name="NixlPushConnector"), "PAIR-MISMATCH"),

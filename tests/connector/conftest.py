@@ -9,6 +9,7 @@ from testbed.sim.engine import SimEngine
 from testbed.sim.model import Model
 from testbed.sim.pair import Pair
 from testbed.sim.process import SimProcess
+from vllm import logger as vllm_logger
 
 DENSE = Model("F" * 8)
 
@@ -81,3 +82,13 @@ def vllm_log(caplog):
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def warnings(vllm_log):
+    """Counts the warnings that hold some text, as a new process would log them."""
+    vllm_logger._print_warning_once.cache_clear()
+    return lambda text: sum(
+        text in record.getMessage() and record.levelno == logging.WARNING
+        for record in vllm_log.records
+    )

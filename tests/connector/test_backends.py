@@ -56,3 +56,39 @@ def test_which_backends_store_rows():
 
     assert is_row_backend("TRITON_ATTN", on_cuda=False)
     assert not is_row_backend("CPU_ATTN", on_cuda=False)
+
+
+def in_e5m2(backend):
+    """The layers say that they hold that, though they compute in whole numbers."""
+
+    def prepare(worker):
+        for layer in worker.layers.values():
+            layer.kv_cache_dtype = "fp8_e5m2"
+
+    return with_backend(backend, prepare=prepare)
+
+
+@modes
+def test_e5m2_from_backends_that_store_other_bytes(pair, vllm_log, mode):
+    engines = pair(
+        "1x1", "1x1", in_e5m2("TRITON_ATTN"), in_e5m2("FLASHINFER"), mode=mode
+    )
+    engines.assert_failed(engines.decode(engines.prefill(new_prompt(100))))
+    assert "the same --attention-backend and cache dtypes" in vllm_log.text
+    alike = in_e5m2("FLASHINFER"), in_e5m2("FLASHINFER")
+    pair("1x1", "1x1", *alike, mode=mode).assert_serves(new_prompt(100))
+
+
+def test_what_the_bytes_mean(start):
+    from vllm.distributed.kv_transfer.value_formats import PLAIN, value_format
+
+    def of(**options):
+        engine = start("1x1", role=None, **options)
+        layer = engine.workers[0].layers["model.layers.0.mixer"]
+        return value_format(layer, layer.get_kv_cache_config(engine.config).spec)
+
+    assert (
+        of(**with_backend("FLASH_ATTN")) == of(**with_backend("TRITON_ATTN")) == PLAIN
+    )
+    assert of(**with_backend("NEW_ATTN")) == "values as stored on cpu"
+    assert of(**in_e5m2("TRITON_ATTN")) == "torch.float8_e4m3fn"

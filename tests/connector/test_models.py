@@ -96,3 +96,37 @@ def test_a_producer_that_drops_that_block_is_not_read(pair):
     engines.run_until(lambda: reply.finish_reason)
     assert reply.tokens == answer(reply.prompt, 4)
     engines.assert_released(prefilled)
+
+
+@modes
+@pytest.mark.parametrize(
+    ("pattern", "length"), [("SFSF", WINDOW + 2 * BLOCK_SIZE - 1), ("CFCF", 2 * WINDOW)]
+)
+def test_a_router_may_keep_the_prefills_token(pair, mode, pattern, length):
+    engines = pair("1x1", "1x1", model=Model(pattern), mode=mode)
+    for nearby in range(length - 2, length + 2):
+        prefilled = engines.prefill(new_prompt(nearby))
+        assert prefilled.tokens == answer(prefilled.prompt, 1)
+        prefilled.prompt = prefilled.prompt + prefilled.tokens
+        engines.assert_right(reply := engines.decode(prefilled))
+        assert engines.consumer.executor.first_computed[reply.id] >= nearby - 1
+        engines.assert_released(prefilled)
+
+
+@modes
+def test_but_not_where_vllm_stops_the_prefill_short(pair, mode):
+    engines = pair("1x1", "1x1", model=Model("MF"), mode=mode)
+    prefilled = engines.prefill(new_prompt(100))
+    prefilled.prompt = prefilled.prompt + prefilled.tokens
+    engines.assert_failed(reply := engines.decode(prefilled))
+    assert "Make the router drop it" in reply.error
+    engines.assert_released(prefilled)
+
+
+@pytest.mark.parametrize(("chunk", "block_size"), [(24, 32), (64, 48)])
+def test_a_chunk_that_is_no_multiple_of_the_block_size(pair, chunk, block_size):
+    """The decoder has cached only the last chunk of a longer prompt."""
+    engines = pair("1x1", "1x1", model=Model("CF", window=chunk), block_size=block_size)
+    for length in range(101, 260, 28):
+        engines.finish(engines.decode(engines.prefill(prompt := new_prompt(300))))
+        engines.assert_right(engines.consumer.submit(prompt[:length]))

@@ -1,6 +1,5 @@
 """KV is loaded only if it was computed from the request's own input."""
 
-import logging
 import uuid
 from unittest.mock import Mock
 
@@ -10,11 +9,9 @@ import torch
 from testbed.sim.engine import samples
 from testbed.sim.model import BLOCK_SIZE, Model
 from testbed.sim.pair import Pair, new_prompt
-from vllm import logger as vllm_logger
 from vllm.distributed.kv_transfer.kv_connector.utils import (
     get_transferred_mrope_position_delta,
 )
-from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.renderers.base import BaseRenderer
 
@@ -29,16 +26,6 @@ CHANGES = {
     "a little shorter": lambda prompt: new_prompt(len(prompt) - 2),
 }
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
-
-
-@pytest.fixture
-def warnings(vllm_log):
-    """Counts the warnings that hold some text, as a new process would log them."""
-    vllm_logger._print_warning_once.cache_clear()
-    return lambda text: sum(
-        text in record.getMessage() and record.levelno == logging.WARNING
-        for record in vllm_log.records
-    )
 
 
 def decode_as(engines, prefilled, prompt, **fields):
@@ -79,10 +66,6 @@ def image(identifier, offset=3):
     return {"mm_features": [MultiModalFeatureSpec(None, "image", identifier, place)]}
 
 
-def adapter(name, path="/adapters/a", number=1):
-    return {"lora_request": LoRARequest(name, number, path)}
-
-
 def embeddings(value):
     return {
         "prompt_embeds": torch.full((100, 4), value),
@@ -92,14 +75,10 @@ def embeddings(value):
 
 @modes
 def test_all_that_changes_kv_counts(pair, mode):
+    """test_adapters.py and test_placeholders.py have the rest."""
     engines = pair("1x1", "1x1", mode=mode)
     for given, asked in [
-        (image("cat"), image("dog")),
-        (image("cat"), image("cat", offset=4)),
         ({}, image("cat")),
-        (adapter("sql"), adapter("chat")),
-        (adapter("sql"), adapter("sql", "/adapters/b")),
-        ({}, adapter("sql")),
         (embeddings(1.0), embeddings(2.0)),
     ]:
         prefilled = engines.prefill(new_prompt(100), **given)
@@ -112,7 +91,6 @@ def test_all_that_changes_kv_counts(pair, mode):
         (image("cat"), image("cat")),
         # As a decoder with --language-model-only is sent it.
         (image("cat"), {}),
-        (adapter("sql"), adapter("sql", number=2)),
         (embeddings(1.0), embeddings(1.0)),
         ({"cache_salt": "a"}, {"cache_salt": "b"}),
     ]:
@@ -133,23 +111,15 @@ def test_media_are_hashed_and_not_numbered_where_kv_moves(start, role):
     assert ids == ({} if role else {"image": ["first-image-0"]})
 
 
-def test_a_decoder_without_media_when_both_legs_are_sent_at_once(pair):
-    engines, prompt = pair("1x1", "1x1", mode="push"), new_prompt(100)
-    reply = engines.decode_early(prompt, "x")
-    engines.prefill(prompt, "x", **image("cat"))
-    engines.assert_transferred(reply)
-
-
 @modes
-@pytest.mark.parametrize("lacks", ["media", "tokens"])
-def test_a_sample_that_would_compute_placeholders_fails(pair, vllm_log, mode, lacks):
-    engines = pair("1x1", "1x1", mode=mode, d=OFF if lacks == "tokens" else {})
-    given = image("cat") if lacks == "media" else {}
-    prefilled = engines.prefill(new_prompt(100), **given)
-    prompt = prefilled.prompt if lacks == "media" else [1] * 100
-    _, second = (engines.consumer.add(prompt, *s) for s in samples(2, prefilled.params))
+def test_a_sample_that_would_compute_placeholder_tokens_fails(pair, mode):
+    engines = pair("1x1", "1x1", mode=mode, d=OFF)
+    prefilled = engines.prefill(new_prompt(100))
+    _, second = (
+        engines.consumer.add([1] * 100, *s) for s in samples(2, prefilled.params)
+    )
     engines.assert_failed(second)
-    assert "Set n to 1" in vllm_log.text
+    assert "n set to 1" in second.error
     engines.assert_released(prefilled)
 
 
@@ -244,7 +214,7 @@ def test_two_clients_with_one_request_id(pair, order):
 def test_a_push_whose_router_drops_the_proof_is_still_checked(pair):
     engines = pair("1x2", "1x2", mode="push")
     prefilled = engines.prefill(new_prompt(100))
-    del prefilled.params["remote_input_proof"]
+    del prefilled.params["remote_proof"]
     engines.assert_computed(decode_as(engines, prefilled, new_prompt(100)))
     engines.assert_released(prefilled)
 
@@ -261,35 +231,23 @@ def test_a_push_whose_router_drops_the_block_ids_is_still_paired_rightly(pair):
 def test_a_damaged_proof_proves_nothing(pair, proof):
     engines = pair("1x1", "1x1")
     prefilled = engines.prefill(new_prompt(100))
-    engines.assert_computed(engines.decode(prefilled, remote_input_proof=proof))
+    engines.assert_computed(engines.decode(prefilled, remote_proof=proof))
     engines.assert_released(prefilled)
-
-
-@modes
-def test_a_peer_that_offers_no_proof_still_transfers(pair, warnings, mode):
-    engines = pair("1x1", "1x1", mode=mode, p=OFF)
-    engines.producer.leave_out_of_handshake("capabilities")
-    for name in "ab":
-        params = {"do_remote_decode": True, "transfer_id": name}
-        prefilled = engines.producer.submit(new_prompt(100), params, 1)
-        engines.run_until(lambda: prefilled.finish_reason)  # noqa: B023
-        engines.assert_transferred(engines.decode(prefilled))
-    assert warnings("with no proof") == 1
 
 
 @modes
 @pytest.mark.parametrize("side", ["p", "d"])
 def test_with_the_check_off_placeholders_get_the_prefills_kv(pair, mode, side):
     engines = pair("1x1", "1x1", mode=mode, **{side: OFF})
-    prefilled = engines.prefill(new_prompt(100))
-    reply = decode_as(engines, prefilled, [1] * 100)
-    engines.assert_released(prefilled)
-    assert engines.consumer.executor.first_computed[reply.id] == 99
-
-
-def test_the_setting_must_be_true_or_false(start):
-    with pytest.raises(ValueError, match="true or false, without quotes"):
-        start("1x1", extra={"check_input": "false"})
+    scheduler = engines.consumer.scheduler
+    # The second must not hit the first one's KV in the prefix cache.
+    for _ in range(2):
+        prefilled = engines.prefill(new_prompt(100))
+        reply = decode_as(engines, prefilled, [1] * 100)
+        engines.run_until(lambda: reply.id in scheduler.finished_recving_kv_req_ids)  # noqa: B023
+        assert not scheduler.requests[reply.id].prefill_stats.num_local_cached_tokens
+        engines.assert_released(prefilled)
+        assert engines.consumer.executor.first_computed[reply.id] == 99
 
 
 @modes
@@ -305,5 +263,5 @@ def test_a_rejected_request_frees_its_prefill_and_counts_as_no_mismatch(pair, mo
 @modes
 def test_nothing_in_the_parameters_repeats_with_the_prompt(start, mode):
     engines, prompt = Pair(*[start("1x1", mode=mode)] * 2), new_prompt(100)
-    one, two = (engines.prefill(prompt).params["remote_input_proof"] for _ in "12")
+    one, two = (engines.prefill(prompt).params["remote_proof"] for _ in "12")
     assert set(one.split(".")).isdisjoint(two.split("."))

@@ -7,7 +7,7 @@ from testbed.chaos import FAULTS, Chaos
 from testbed.chaos_clients import HABITS
 
 slow = pytest.mark.slow
-FREEZE, PARTITION, KILL = (fault for fault in FAULTS if fault[1] == "producer")
+FREEZE, PARTITION, KILL, *_ = (fault for fault in FAULTS if fault[1] == "producer")
 
 
 @pytest.mark.timeout(3000)
@@ -34,7 +34,7 @@ def test_chaos(tmp_path, capsys, mode, runner, count, faults):
     if faults == FAULTS:
         assert report.preemptions and report.outcomes["error on retry", "calm"]
         assert (
-            min(report.habits.values()) > 50 and len(report.habits) == len(HABITS) + 1
+            min(report.habits.values()) > 40 and len(report.habits) == len(HABITS) + 1
         )
 
 

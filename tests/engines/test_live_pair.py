@@ -143,7 +143,7 @@ def test_a_busy_decoder_is_not_proved(verify, engines):
 def test_a_decoder_that_takes_every_prompt_for_another(verify, engines):
     def spoil(body):
         if params := body["kv_transfer_params"]:
-            params["remote_input_proof"] += "0"
+            params["remote_proof"] += "0"
 
     with meddler(engines[1], spoil) as url:
         assert verify(decode=url) == (1, "pass fail pass")

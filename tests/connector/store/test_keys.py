@@ -1,7 +1,6 @@
 """Never a false hit."""
 
 import shutil
-import threading
 from unittest.mock import DEFAULT, patch
 
 import pytest
@@ -15,11 +14,11 @@ from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK
 from tests.connector.store.checkpoints import MODEL, Checkpoint, weights
 from vllm.config import MultiModalConfig, WeightTransferConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.aibrix import identity
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 LENGTH, WHOLE = 2 * CHUNK + 1, 2 * CHUNK
+LORA = {"enable_lora": True, "max_loras": 4}
 
 
 @pytest.mark.parametrize(
@@ -59,15 +58,47 @@ def test_weights_count_and_their_path_does_not(start, tmp_path):
         assert hit(weights(tmp_path / "a", changed=tensor)) == 0
 
 
+def test_files_that_change_during_start_up(start, tmp_path):
+    def hit(version, **options):
+        model = Checkpoint(folder=weights(tmp_path / "model", version))
+        return start("1x1", model, **options).serve(prompt)
+
+    prompt = new_prompt(LENGTH)
+    assert hit(None, prepare=lambda _: weights(tmp_path / "model", changed=7)) == 0
+    assert [hit(7), hit(None)] == [0, 0]
+
+
+def test_an_engine_that_has_reloaded_shares_under_its_new_weights(start, tmp_path):
+    """Its prefix cache still had the prompt."""
+    old, new = weights(tmp_path / "old"), weights(tmp_path / "new", changed=7)
+    engine = start("1x1", Checkpoint(old), enable_prefix_caching=True)
+    engine.serve(prompt := new_prompt(LENGTH))
+    engine.core.collective_rpc("reload_weights", args=(None, str(new)))
+    assert engine.serve(prompt) == 0
+    assert start("1x2", Checkpoint(new)).serve(prompt) == WHOLE
+
+
 def test_a_branch_that_has_moved_misses(start):
     def hit(commit):
-        def pin(worker):
-            worker.vllm_config.model_config.revision = ResolvedRevision(commit, "main")
-
-        return start("1x1", MODEL, prepare=pin).serve(prompt)
+        model = Checkpoint(MODEL.folder)
+        revision = ResolvedRevision(commit, "main")
+        model.adjust = lambda config: setattr(config.model_config, "revision", revision)
+        return start("1x1", model).serve(prompt)
 
     prompt = new_prompt(LENGTH)
     assert [hit("a" * 40), hit("b" * 40), hit("a" * 40)] == [0, 0, WHOLE]
+
+
+def test_a_layer_with_more_heads_than_the_configuration_names(start):
+    def with_four_heads(worker):
+        block, attention = torch.nn.Module(), torch.nn.Module()
+        attention.get_attn_backend = None
+        block.total_num_kv_heads, block.attention = 4, attention
+        worker.weights = block
+
+    start("2x1", MODEL, prepare=with_four_heads)
+    with pytest.raises(ValueError, match="tensor parallel size of at most 2"):
+        start("4x1", MODEL, prepare=with_four_heads)
 
 
 def image(identifier):
@@ -86,54 +117,39 @@ def test_salts_images_and_adapters(start, tmp_path):
         {"lora_request": LoRARequest("sql", 1, str(adapter))},
         {"lora_request": LoRARequest("chat", 2, str(adapter))},
     ]
-    writer, reader = start("1x1", MODEL), start("2x2", MODEL)
+    writer, reader = (start(each, MODEL, **LORA) for each in ("1x1", "2x2"))
     assert {writer.serve(prompt, **fields) for fields in requests} == {0}
     assert {reader.serve(prompt, **fields) for fields in requests} == {WHOLE}
 
     weights(adapter, changed=7)
-    assert start("1x1", MODEL).serve(prompt, **requests[-1]) == 0
+    assert start("1x1", MODEL, **LORA).serve(prompt, **requests[-1]) == 0
 
 
 def test_an_adapter_that_is_replaced(start, tmp_path):
     def hits(lora):
         return [engine.serve(prompt, lora_request=lora) for _ in range(2)]
 
-    engine, prompt = start("1x1", MODEL), new_prompt(LENGTH)
-    engine.executor.add_lora = lambda lora: True
+    engine, prompt = start("1x1", MODEL, **LORA), new_prompt(LENGTH)
     lora = LoRARequest("sql", 1, str(weights(tmp_path / "adapter")))
     engine.core.add_lora(lora)
     assert hits(lora) == [0, WHOLE]
     weights(tmp_path / "adapter", changed=7)
-    assert hits(lora) == [0, 0]
-    engine.core.add_lora(lora)
+    engine.core.add_lora(LoRARequest("sql", 1, lora.lora_path, load_inplace=True))
     assert hits(lora) == [0, WHOLE]
     assert hits(LoRARequest("remote", 2, "someone/adapter")) == [0, 0]
 
 
-def test_an_adapter_on_a_hung_disk_holds_up_no_other(start, tmp_path, monkeypatch):
-    def hang(path):
-        threads.add(threading.current_thread())
-        assert is_back.wait(60)
-        return times(path)
-
-    is_back, threads, times = threading.Event(), set(), identity.modification_times
-    monkeypatch.setattr(identity, "modification_times", hang)
-    engine = start("1x1", MODEL, L2_CACHE_PER_TOKEN_TIMEOUT_MS=1000 // CHUNK)
-    engine.executor.add_lora = lambda lora: True
-    lora = LoRARequest("sql", 1, str(weights(tmp_path / "adapter")))
-    engine.core.add_lora(lora)
+def test_an_engine_that_takes_weight_updates_shares_until_the_first(start):
+    """Another training run may give other weights the same version."""
+    engines = [
+        start("1x1", MODEL, weight_transfer_config=WeightTransferConfig()) for _ in "ab"
+    ]
     prompt = new_prompt(LENGTH)
-    assert [engine.serve(prompt), engine.serve(prompt)] == [0, WHOLE]
-    assert engine.serve(prompt, lora_request=lora) == 0
-    is_back.set()
-    assert [engine.serve(prompt, lora_request=lora) for _ in range(2)] == [0, WHOLE]
-    assert threads and threading.current_thread() not in threads
-
-
-def test_an_engine_that_takes_weight_updates_shares_nothing(start):
-    prompt = new_prompt(LENGTH)
-    start("1x1", MODEL, weight_transfer_config=WeightTransferConfig()).serve(prompt)
-    assert start("1x1", MODEL).serve(prompt) == 0
+    assert [engine.serve(prompt) for engine in engines] == [0, WHOLE]
+    for engine in engines:
+        engine.core.collective_rpc("update_weights", args=(1,))
+        engine.core.set_weight_version("1")
+    assert [engine.serve(prompt) for engine in engines] == [0, 0]
 
 
 def test_images_that_are_numbered_and_not_hashed_are_not_stored(start, folder):
@@ -164,25 +180,25 @@ def test_new_weights_share_nothing_with_the_old(start, l1, when, vllm_log):
     reply = engine.submit(new_prompt(LENGTH), max_tokens=1)
     run_until(lambda: engine.manager._storing, engine)
     change_weights(engine, when == "before")
-    assert engine.scheduler.reset_connector_cache()
-    run_until(lambda: reply.finish_reason, engine)
+    engine.core.reset_prefix_cache(reset_connector=True)
     change_weights(engine, when == "after")
+    run_until(lambda: reply.finish_reason, engine)
     assert [engine.serve(prompt) for _ in range(2)] == [0, WHOLE]
     engine.serve(own := new_prompt(LENGTH))
     assert start("1x1", MODEL).serve(own) == 0
-    assert "The weights are not known to be those" in vllm_log.text
+    assert "The weights have changed" in vllm_log.text
 
-    # The device may still hold KV of the other weights.
+    # Back on the first weights, it finds what that engine has stored.
     change_weights(engine, -1)
-    assert engine.scheduler.reset_connector_cache()
-    assert engine.serve(own) == 0
+    assert engine.core.reset_prefix_cache(reset_connector=True)
+    assert engine.serve(own) == WHOLE
 
 
 @pytest.mark.parametrize("nixl", [None, 0], ids=["alone", "beside-nixl"])
 def test_weights_that_are_reloaded_while_a_prompt_is_computed(start, nixl):
     """A request came between the reset and the reload, and found them unchanged."""
     engine = start("1x1", MODEL, nixl=nixl, max_num_batched_tokens=CHUNK)
-    assert engine.scheduler.reset_connector_cache()
+    assert engine.core.reset_prefix_cache(reset_connector=True)
     reply = engine.submit(prompt := new_prompt(7 * CHUNK + 1))
     run_until(lambda: reply.id in engine.executor.first_computed, engine)
     engine.core.collective_rpc(lambda worker: change_weights(engine, 1))
@@ -205,7 +221,6 @@ def test_after_sleep_an_engine_shares_again(start, nixl):
     device = dict.fromkeys(["collective_rpc", "sleep"], DEFAULT)
     with patch.multiple(engine.executor, **device):
         engine.core.sleep(level=1)
-    assert engine.manager._epoch
     with patch.object(engine.executor, "wake_up"):
         engine.core.wake_up()
     assert [engine.serve(theirs), engine.serve(ours)] == [WHOLE, 0]
@@ -215,7 +230,7 @@ def test_after_sleep_an_engine_shares_again(start, nixl):
 def test_a_reset_empties_the_l1(start):
     engine = start("1x1", MODEL, L1_CACHE_ENABLED=1, L2_CACHE_BACKEND="")
     engine.serve(prompt := new_prompt(LENGTH))
-    assert engine.scheduler.reset_connector_cache()
+    assert engine.core.reset_prefix_cache(reset_connector=True)
     assert [engine.serve(prompt) for _ in range(2)] == [0, WHOLE]
 
 

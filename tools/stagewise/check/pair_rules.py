@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stagewise.check.dtypes import ITEM_BYTES
 from stagewise.check.engines import Engine
@@ -41,6 +41,7 @@ def check_connector(engine: Engine, model: Model | None) -> Iterator[Finding]:
             cure = f"Write {' or '.join(n for n in (_PULL, _PUSH) if n in names)}."
             certain = release.is_exact or name not in _MODES
             yield finding(at, certain, "unknown-connector", cause, cure)
+    yield from _check_weights_id(engine)
     if not (nixl := engine.connector("Nixl")):
         return
     at, config = nixl
@@ -78,6 +79,17 @@ def check_connector(engine: Engine, model: Model | None) -> Iterator[Finding]:
                 cause = f"This vLLM refuses NIXL with {what} and pipeline stages."
                 cure = f"Remove one of the two, {_UPGRADE}."
                 yield finding(place, certain, "refused-with-stages", cause, cure)
+
+
+def _check_weights_id(engine: Engine) -> Iterator[Finding]:
+    shares = engine.connector("Nixl") or engine.connector("AIBrix")
+    if not (shares and engine.model and _pairs_anything(engine)):
+        return
+    if "://" in engine.model.text and not engine.connectors[0][1].get("weights_id"):
+        cause = "The engine cannot sample weights in an object store, so it stops."
+        cure = 'Add "weights_id": "NAME" to --kv-transfer-config.'
+        certain = "stagewise" in engine.container.image.text
+        yield finding(shares[0], certain, "unnamed-weights", cause, cure)
 
 
 class _Fault(NamedTuple):
@@ -130,13 +142,15 @@ def _nearest(engine: Engine, others: Sequence[Engine]) -> list[Engine]:
     )
 
 
+def _is_on(connector: dict[str, Any], switch: str) -> bool:
+    extra = connector.get("kv_connector_extra_config")
+    return not isinstance(extra, dict) or bool(extra.get(switch, True))
+
+
 def _faults(prefill: Engine, decode: Engine) -> Iterator[_Fault]:
     theirs, ours = prefill.connector("Nixl"), decode.connector("Nixl")
     assert theirs and ours
-    extra = ours[1].get("kv_connector_extra_config")
-    is_enforced = not isinstance(extra, dict) or extra.get(
-        "enforce_handshake_compat", True
-    )
+    is_enforced = _is_on(ours[1], "enforce_handshake_compat")
     versions = [each.container.release.version for each in (prefill, decode)]
     if all(versions) and versions[0] != versions[1]:
         cause = f"that runs vLLM {versions[0]}, and this {versions[1]}."
@@ -154,18 +168,26 @@ def _faults(prefill: Engine, decode: Engine) -> Iterator[_Fault]:
             "pair-mismatch", ours[0], cause, "Give both the same kv_connector."
         )
         return
+    needs_proof = _pairs_anything(decode) and _is_on(ours[1], "check_input")
+    if needs_proof and prefill.container.release.is_stock:
+        cause = "that is stock and gives no proof, so each prompt is computed again."
+        cure = "Patch the prefill engines first."
+        yield _Fault("no-proof", ours[0], cause, cure, is_certain=False)
     if is_enforced:
-        yield from _hash_faults(prefill, decode)
+        has_proof = _pairs_anything(prefill) and _is_on(theirs[1], "check_input")
+        yield from _hash_faults(prefill, decode, needs_proof and has_proof)
     yield from _layout_faults(prefill, decode, pushes=modes[0] == "pushes")
 
 
-def _hash_faults(prefill: Engine, decode: Engine) -> Iterator[_Fault]:
-    # 0.10.2 has no hash, so it pairs two names of one model.
-    is_hashed = not decode.container.release.is_old
+def _hash_faults(prefill: Engine, decode: Engine, is_proven: bool) -> Iterator[_Fault]:
+    # 0.10.2 has no hash, so it pairs two names of one model. So does a proof.
+    is_hashed = not (decode.container.release.is_old or is_proven)
     theirs, ours = prefill.model, decode.model
     if theirs and ours and theirs.known and ours.known and theirs.text != ours.text:
         cause = f"that serves {theirs.text}, and this {ours.text}."
         cure = "Give both the same name or path, letter for letter."
+        if is_proven:
+            cure = "Make sure that both paths hold the same files, or use one path."
         yield _Fault("pair-mismatch", ours, cause, cure, is_hashed)
     for flag, default in _HASHED.items():
         values = prefill.text(flag, default), decode.text(flag, default)

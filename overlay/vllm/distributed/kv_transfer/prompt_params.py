@@ -20,7 +20,12 @@ from vllm.sampling_params import SamplingParams
 Params = dict[str, Any]
 _OTHERS = "other_prompts"
 # What a finished prefill says about its own prompt.
-_OF_ONE_PROMPT = ("remote_block_ids", "remote_num_tokens", "remote_input_proof")
+_OF_ONE_PROMPT = (
+    "remote_block_ids",
+    "remote_num_tokens",
+    "remote_input_proof",
+    "remote_proof",
+)
 
 
 def merge_prompt_params(replies: Sequence[Params | None]) -> Params | None:

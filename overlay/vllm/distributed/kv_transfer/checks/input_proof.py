@@ -31,10 +31,10 @@ from vllm.v1.utils import tensor_data
 MISMATCH_ADVICE = (
     "Computing a prompt locally, because the KV on offer comes from another input. "
     "The router must send both engines the same prompt, with JSON keys such as those "
-    "of `tools` in the same order, the same media, and a LoRA adapter of the same "
-    "name and path. A later turn must repeat the earlier ones exactly. If the router "
-    "sends placeholder tokens on purpose, set check_input to false in "
-    'kv_connector_extra_config. vllm:nixl_failures counts these as "input_mismatch".'
+    "of `tools` in the same order, the same media, and the same LoRA adapter. A later "
+    "turn must repeat the earlier ones exactly. If the router sends placeholder "
+    "tokens on purpose, set check_input to false in kv_connector_extra_config. "
+    'vllm:nixl_failures counts these as "input_mismatch".'
 )
 NO_PROOF_ADVICE = (
     "Loading KV with no proof that it comes from the request's own input, so the "
@@ -58,7 +58,14 @@ def wanted_digests(request: Request, num_tokens: int) -> list[bytes]:
 def _digests(request: Request, num_tokens: int) -> tuple[bytes, bytes]:
     lora = request.lora_request
     # The path too, as in the prefix cache: a name can be given to another adapter.
-    header = [num_tokens, lora and (lora.lora_name, lora.lora_path)]
+    return input_digests(request, num_tokens, lora and (lora.lora_name, lora.lora_path))
+
+
+def input_digests(
+    request: Request, num_tokens: int, adapter: object
+) -> tuple[bytes, bytes]:
+    """With the media and without them. `adapter` names the LoRA in JSON values."""
+    header = [num_tokens, adapter]
     digest = hashlib.sha256(json.dumps(header).encode())
     digest.update(array("i", request._all_token_ids)[:num_tokens])
     if (embeds := request.prompt_embeds) is not None:

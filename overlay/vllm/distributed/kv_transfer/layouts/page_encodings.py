@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import torch
 
-from vllm.distributed.kv_transfer.row_backends import is_row_backend
+from vllm.distributed.kv_transfer.value_formats import stores_rows
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend
-from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode
 from vllm.v1.worker.utils import select_common_block_size
 
 # These differ from another backend only in how they read a page.
@@ -24,8 +24,6 @@ _STORES_AS = {
     "DEEPSEEK_V41_CANDIDATE_INDEXER": "DEEPSEEK_V41_INDEXER",
     "DEEPSEEK_V41_SPARSE_INDEXER": "DEEPSEEK_V41_INDEXER",
 }
-# DeepSeek V3.2's FP8 row, which holds its own scales.
-_DS_MLA_ROW_BYTES = 656
 # An FP8 indexer's row is so many bytes of values, and of scale.
 _INDEXER_ROW = (128, 4)
 
@@ -85,22 +83,10 @@ def describe_page(
     if tile < rows and spec.page_size_padded:
         # The padding lies between the tiles.
         return PageEncoding(f"{name}'s {tile} rows of {row}", rows)
-    if _stores_rows(name, spec):
+    if stores_rows(name, spec):
         return PageEncoding(f"rows of {row}")
     return PageEncoding(
         f"{name}'s rows of {row}", tile, _planes(name, spec, kernel_size)
-    )
-
-
-def _stores_rows(name: str, spec: AttentionSpec) -> bool:
-    is_listed = is_row_backend(name, current_platform.is_cuda())
-    if not is_listed or spec.num_head_slots is not None:
-        return False
-    if isinstance(spec, MLAAttentionSpec) and spec.cache_dtype_str == "fp8_ds_mla":
-        return spec.state_content_size_bytes == _DS_MLA_ROW_BYTES
-    return spec.state_content_bytes is None and spec.kv_quant_mode in (
-        KVQuantMode.NONE,
-        KVQuantMode.FP8_PER_TENSOR,
     )
 
 

@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 
-from vllm.config import VllmConfig
-from vllm.lora.request import LoRARequest
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_transfer.identity.model_identity import ModelIdentity
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..base import (
     KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorWorkerMetadata,
 )
@@ -26,10 +24,10 @@ from ..offloading.common import OffloadingWorkerMetadata
 from ..offloading.worker import OffloadingConnectorWorker
 from ..offloading_connector import OffloadingConnector
 from .common import Scope, WorkerFacts, WorkerReport
-from .identity import RequestSalts, engine_facts
-from .loaded_weights import WeightWatch
+from .identity import engine_facts, request_salt
 from .manager import AIBrixManager
 from .pages import describe_pages, kind_of
+from .parts import check_head_counts, most_kv_heads
 from .spec import AIBrixOffloadingSpec, spec_config
 from .store_client.objects import digest
 from .store_client.tables import in_objects, table_of
@@ -59,9 +57,10 @@ class AIBrixOffloadingConnector(OffloadingConnector):
         if role == KVConnectorRole.SCHEDULER:
             assert isinstance(self.scheduler.manager, AIBrixManager)
             self._manager = self.scheduler.manager
-            self._salts = RequestSalts(vllm_config)
-            self._engine_facts = engine_facts(vllm_config)
-            self._weights: WeightWatch | None = None
+            self._identity: ModelIdentity | None = None
+            self._model: list[Any] = []
+            # For each KV cache group, all that is in its scope but the model.
+            self._groups: dict[int, tuple[list[tuple[Any, ...]], bytes]] = {}
 
     @property
     def _worker_half(self) -> OffloadingConnectorWorker:
@@ -125,52 +124,52 @@ class AIBrixOffloadingConnector(OffloadingConnector):
             for index, each in facts.tables.items():
                 tables[kind_of(groups[index])].update(each)
 
-        scopes, shared = {}, (self._engine_facts, geometry.namespace)
         for group in self.scheduler.config.kv_group_configs:
             kind = kind_of(groups[group.group_idx])
             sizes = {
                 1: geometry.blocks_per_chunk,
                 2: f"{group.tokens_per_chunk} tokens",
             }
-            scopes[group.group_idx] = Scope(
-                tuple(
-                    digest(*shared, sizes[version], sorted(layers[version, kind]))
+            self._groups[group.group_idx] = (
+                [
+                    (geometry.namespace, sizes[version], sorted(layers[version, kind]))
                     for version in geometry.formats
-                ),
+                ],
                 b"".join(sorted(tables[kind])),
             )
-        self._manager.set_scopes(scopes)
+        self._set_scopes()
+
+    def _set_scopes(self) -> None:
+        self._manager.set_scopes(
+            {
+                index: Scope(tuple(digest(*self._model, *e) for e in formats), contents)
+                for index, (formats, contents) in self._groups.items()
+            }
+        )
+
+    @classmethod
+    def uses_model_identity(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        return True
+
+    def set_model_identity(self, identity: ModelIdentity) -> None:
+        self._identity = identity
+        self._model = engine_facts(self._vllm_config, identity)
+        self._manager.disown_requests()
+        self._set_scopes()
 
     def bind_collective_rpc(self, collective_rpc: Callable[..., list[Any]]) -> None:
         if self._manager.geometry.backend:
-            self._weights = WeightWatch(collective_rpc)
-
-    def on_collective_rpc(self) -> None:
-        if self._weights:
-            self._weights.note_rpc()
-
-    def _check_weights(self) -> None:
-        if self._weights and (are_same := self._weights.check()) is not None:
-            self._manager.set_sharing(are_same)
-
-    def build_connector_meta(
-        self, scheduler_output: SchedulerOutput
-    ) -> KVConnectorMetadata:
-        if scheduler_output.total_num_scheduled_tokens:
-            self._check_weights()
-        return super().build_connector_meta(scheduler_output)
-
-    def on_lora_added(self, lora_request: LoRARequest) -> None:
-        self._salts.note_adapter(lora_request)
+            check_head_counts(self._vllm_config, max(collective_rpc(most_kv_heads)))
 
     def on_new_request(self, request: Request) -> None:
-        self._manager.admit(request.request_id, self._salts.of(request))
+        identity = self._identity
+        salt = identity and request_salt(self._vllm_config, identity, request)
+        self._manager.admit(request, salt)
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        self._check_weights()
         count, is_async = super().get_num_new_matched_tokens(
             request, num_computed_tokens
         )
@@ -192,12 +191,6 @@ class AIBrixOffloadingConnector(OffloadingConnector):
             assert isinstance(report, WorkerReport)
             self._manager.note_report(report)
         super().update_connector_output(connector_output)
-
-    def reset_cache(self) -> bool | None:
-        if self._weights:
-            self._weights.note_reset()
-        done: bool | None = super().reset_cache()
-        return done
 
     @classmethod
     def build_prom_metrics(

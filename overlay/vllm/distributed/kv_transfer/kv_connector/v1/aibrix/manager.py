@@ -6,7 +6,6 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -28,6 +27,7 @@ from vllm.v1.kv_offload.base import (
     get_offload_group_idx,
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request
 
 from ..offloading.metrics import OffloadingConnectorStats
 from . import metrics
@@ -47,8 +47,8 @@ Entry = tuple[bytes, int]
 
 @dataclass
 class _RequestState:
-    # It is pending while an adapter's files are being read.
-    salt: Future[bytes | None] | None
+    request: Request | None = None
+    salt: bytes | None = None
     num_misses: int = 0
     entries: dict[OffloadKey, Entry] = field(default_factory=dict)
     positions: dict[Entry, int] = field(default_factory=dict)
@@ -56,12 +56,8 @@ class _RequestState:
     deadline: float | None = None
 
     @property
-    def awaits_salt(self) -> bool:
-        return self.salt is not None and not self.salt.done()
-
-    @property
-    def known_salt(self) -> bytes | None:
-        return self.salt.result() if self.salt and self.salt.done() else None
+    def is_shared(self) -> bool:
+        return bool(self.salt and self.request and not self.request.has_private_kv)
 
 
 def _position(key: OffloadKey, req_context: ReqContext) -> int:
@@ -91,7 +87,6 @@ class AIBrixManager(OffloadingManager):
         self._slots = Slots(geometry.num_slots)
         self._scopes: dict[int, Scope] = {}
         self._groups_per_scope: Counter[Scope] = Counter()
-        self._epoch = b""
         self._requests: dict[str, _RequestState] = {}
         self._storing: dict[Entry, Chunk] = {}
         # By request. A transfer may end after its request has.
@@ -109,9 +104,17 @@ class AIBrixManager(OffloadingManager):
         """Set, for each KV cache group, the digests that go into its chunks' keys."""
         self._scopes, self._groups_per_scope = scopes, Counter(scopes.values())
 
-    def admit(self, req_id: str, salt: Future[bytes | None]) -> None:
+    def admit(self, request: Request, salt: bytes | None) -> None:
         """A request without a salt is neither looked up nor stored."""
-        self._requests[req_id] = _RequestState(salt)
+        self._requests[request.request_id] = _RequestState(request, salt)
+
+    def disown_requests(self) -> None:
+        """The weights have changed, so store none of the KV computed so far."""
+        for state in self._requests.values():
+            if state.request and state.request.num_computed_tokens:
+                state.salt = None
+            else:
+                state.entries.clear()
 
     def note_match(self, req_id: str, num_tokens: int, num_matched: int) -> None:
         whole, matched = num_tokens // self._chunk_tokens, num_matched + 1
@@ -127,13 +130,13 @@ class AIBrixManager(OffloadingManager):
                 self._failures[ticket] = cause
 
     def _state(self, req_context: ReqContext) -> _RequestState:
-        return self._requests.get(req_context.req_id) or _RequestState(None)
+        return self._requests.get(req_context.req_id) or _RequestState()
 
     def _entry(self, key: OffloadKey, req_context: ReqContext) -> Entry:
         state = self._state(req_context)
         if key not in state.entries:
-            assert state.known_salt is not None
-            salt, group = self._epoch + state.known_salt, get_offload_group_idx(key)
+            # A request that has lost its salt since its lookup must find nothing.
+            salt, group = state.salt or os.urandom(32), get_offload_group_idx(key)
             block_hash, digests = (
                 get_offload_block_hash(key),
                 self._scopes[group].digests,
@@ -145,7 +148,7 @@ class AIBrixManager(OffloadingManager):
 
     def _is_cacheable(self, key: OffloadKey, req_context: ReqContext) -> bool:
         limit = self._settings.max_tokens
-        return self._state(req_context).known_salt is not None and (
+        return self._state(req_context).is_shared and (
             limit is None or _position(key, req_context) <= limit
         )
 
@@ -174,8 +177,6 @@ class AIBrixManager(OffloadingManager):
         return RequestOffloadingContext()
 
     def lookup(self, key: OffloadKey, req_context: ReqContext) -> LookupResult:
-        if self._state(req_context).awaits_salt and self._may_wait(req_context):
-            return LookupResult.RETRY
         if not self._is_cacheable(key, req_context):
             return LookupResult.MISS
         entry = self._entry(key, req_context)
@@ -337,15 +338,8 @@ class AIBrixManager(OffloadingManager):
     def _is_writing(self) -> bool:
         return bool(self._index and self._index.is_writing)
 
-    def set_sharing(self, is_shared: bool) -> None:
-        """Moves to the keys of all engines, or to new ones of this engine's own."""
-        self._epoch = b"" if is_shared else os.urandom(16)
-        for state in self._requests.values():
-            state.entries.clear()
-
     def reset_cache(self) -> None:
-        """Other engines use the store too, so this one moves to keys of its own."""
-        self.set_sharing(False)
+        """Empties the L1. Other engines use the store too, so that stays."""
         self._slots.forget_all()
         self._storing.clear()
         self._loads.clear()

@@ -14,6 +14,7 @@ import torch
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.row_backends import is_row_backend
+from vllm.distributed.kv_transfer.value_formats import PLAIN, stores_rows, value_format
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import (
@@ -29,6 +30,8 @@ from .store_client.messages import Part
 from .store_client.objects import part_id
 
 logger = init_logger(__name__)
+
+_NVIDIA_BACKENDS = ("CUTLASS", "FLASHINFER", "FLASHMLA", "FLASH_ATTN_MLA", "TOKENSPEED")
 
 # A layer's parts, and what another engine's must agree on to be the same bytes.
 Cut = tuple[list[Part], list[Any]]
@@ -92,6 +95,23 @@ class Layer(NamedTuple):
             )
 
 
+def _meaning(layer: Layer) -> list[str]:
+    """The format of the values, where the rest of a chunk's name does not imply it."""
+    module = layer.config.compilation_config.static_forward_context.get(layer.name)
+    meaning = value_format(module, layer.spec)
+    backend = layer.backend or ""
+    is_implied = (
+        meaning == PLAIN
+        or isinstance(layer.spec, MambaSpec)
+        or current_platform.is_cpu()
+        # No other vendor's FP8 is stored under these names.
+        or backend.startswith(_NVIDIA_BACKENDS)
+        and isinstance(layer.spec, AttentionSpec)
+        and stores_rows(backend, layer.spec)
+    )
+    return [] if is_implied else [meaning]
+
+
 def _encoding(layer: Layer) -> list[Any]:
     if isinstance(spec := layer.spec, MambaSpec):
         state = [spec.mamba_type.name, spec.shapes, spec.dtypes]
@@ -134,6 +154,32 @@ def _knows_replicas(vllm_config: VllmConfig) -> bool:
     return bool(
         most == total or vllm_config.parallel_config.tensor_parallel_size <= total
     )
+
+
+def most_kv_heads(worker: Any) -> int:
+    """The most KV heads, on all ranks together, of any of a worker's layers."""
+    counts = (
+        getattr(module, "total_num_kv_heads", 0)
+        for module in worker.get_model().modules()
+        if any(hasattr(child, "get_attn_backend") for child in module.children())
+    )
+    return max((count for count in counts if isinstance(count, int)), default=0)
+
+
+def check_head_counts(vllm_config: VllmConfig, most: int) -> None:
+    """Raises ValueError if distinct heads would be stored as copies of one."""
+    model = vllm_config.model_config
+    total = model.get_total_num_kv_heads()
+    if (
+        min(most, vllm_config.parallel_config.tensor_parallel_size) > total
+        and _knows_replicas(vllm_config)
+        and not (model.use_mla or model.model_arch_config.per_layer_overrides)
+    ):
+        raise ValueError(
+            f"A layer has {most} KV heads, but the model's configuration names only "
+            f"{total}, so the store cannot tell which ranks hold copies. Use a tensor "
+            f"parallel size of at most {total}, or remove the AIBrix connector."
+        )
 
 
 def _by_rank(layer: Layer) -> Cut:
@@ -234,4 +280,4 @@ def cut(layer: Layer, version: int, is_written: bool) -> tuple[list[Part], str]:
             "Some layers cannot be stored by KV head, so only engines with this tensor "
             "parallel size can reuse this one's KV."
         )
-    return parts, repr([*_encoding(layer), *shape])
+    return parts, repr([*_encoding(layer), *shape, *_meaning(layer)])

@@ -40,7 +40,7 @@ def spec_config(
     config = vllm_config.kv_transfer_config
     extra = config.kv_connector_extra_config | {
         "kv_transfer_timeout": config.get_transfer_timeout(),
-        "staging_bytes": config.get_positive_from_extra_config(
+        "staging_bytes": config.get_setting(
             "staging_bytes", DEFAULT_STAGING_BYTES, "bytes"
         ),
     }

@@ -32,15 +32,17 @@ class Registration(_Required, total=False):
         decode_instance_id: The consumer's process, as its engine id may repeat.
         prefill_request_id: The producer's id for the prefill, if it has replied.
         num_tokens: How many tokens the consumer expects.
-        input_proof: What they must come from, unless the consumer has checked that.
+        proof: The model and the input that they must come from.
+        text_proof: Its input without any media, to find a prefill that had others.
+        input_proof: The input alone, from a consumer that sends no `proof`.
         paired_by_request_id: Whether `transfer_id` is made up, not the router's.
         needs_window_backoff: Whether the prefill has to stop a token short.
         registration_timeout: Given by a consumer that repeats its registration for
             as long as it waits.
         cancel: Why the consumer wants no KV. It has all in its cache, or the request
             ended before it could register, or it has given up since, or a worker
-            has said that the prefill had another input, has no room to start, or
-            has expired.
+            has said that the prefill had another input or other media, has no room
+            to start, or has expired.
 
     """
 
@@ -55,11 +57,15 @@ class Registration(_Required, total=False):
     decode_instance_id: str
     prefill_request_id: str
     num_tokens: int
+    proof: str
+    text_proof: str
     input_proof: str
     paired_by_request_id: bool
     needs_window_backoff: bool
     registration_timeout: float
-    cancel: Literal["cached", "aborted", "failed", "other_input", "no_room", "expired"]
+    cancel: Literal[
+        "cached", "aborted", "failed", "other_input", "media", "no_room", "expired"
+    ]
 
 
 # A producer starts no write on an older registration, if its consumer repeats it.

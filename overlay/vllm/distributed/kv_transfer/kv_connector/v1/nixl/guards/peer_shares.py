@@ -18,11 +18,11 @@ from vllm.v1.request import Request, RequestStatus
 
 def share_limit(kv_transfer_config: Any, num_blocks: int) -> float:
     """How many blocks one peer's transfers may hold."""
-    share = kv_transfer_config.get_from_extra_config("max_peer_share", 0.5)
-    if type(share) not in (int, float) or not 0 < share <= 1:
+    share = kv_transfer_config.get_setting("max_peer_share", 0.5, "KV caches")
+    if share > 1:
         raise ValueError(
-            "max_peer_share in kv_connector_extra_config must be a number above 0 "
-            f"and at most 1, not {share!r}."
+            "max_peer_share in kv_connector_extra_config must be at most 1, "
+            f"not {share}."
         )
     return float(share * (num_blocks - 1))
 

@@ -4,7 +4,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -29,7 +29,9 @@ class Peer:
         agents: The names of the NIXL agents that we have loaded.
         notif_only: Whether they were loaded without transfer descriptors.
         capabilities: What the engine says it can do beyond the protocol's version.
+        seal_key: The key with which it seals its proofs.
         is_broken: Whether a connection to one of the agents has failed.
+        worker_ports: By agent, a port that is open for as long as its process lives.
 
     """
 
@@ -39,7 +41,9 @@ class Peer:
     agents: tuple[str, ...] = ()
     notif_only: bool = False
     capabilities: frozenset[str] = frozenset()
+    seal_key: bytes | None = None
     is_broken: bool = False
+    worker_ports: dict[str, Address] = field(default_factory=dict)
 
 
 class Peers:

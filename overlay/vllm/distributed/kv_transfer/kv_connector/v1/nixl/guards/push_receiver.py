@@ -40,9 +40,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
     EXPIRED,
     FAILED,
     GAVE_WAY,
+    LACKS_MEDIA,
     NO_ROOM,
     NO_ROOM_CAPABILITY,
     OTHER_INPUT,
+    PROOF_CAPABILITY,
     WAITING,
     Answer,
     BoardReader,
@@ -68,17 +70,21 @@ ABORTED = "aborted"
 INPUT_MISMATCH = "input_mismatch"
 PRODUCER_FULL = "producer_full"
 LEASE_EXPIRED = "lease_expired"
+# One that must not be computed here, whatever the policy.
+MISSING_INPUT = "missing_input"
 # The cause for each end that a board can show, and how we cancel for some causes.
 _CAUSES = {
     FAILED: "push_refused",
     OTHER_INPUT: INPUT_MISMATCH,
     GAVE_WAY: PRODUCER_FULL,
     EXPIRED: LEASE_EXPIRED,
+    LACKS_MEDIA: MISSING_INPUT,
 }
 _CANCELLATIONS: dict[str | None, Any] = {
     INPUT_MISMATCH: "other_input",
     PRODUCER_FULL: "no_room",
     LEASE_EXPIRED: "expired",
+    MISSING_INPUT: "media",
 }
 _REFUSED = (
     "The producer has failed to write, or no longer holds this request's KV; see its "
@@ -118,7 +124,9 @@ class Awaited:
         failed_at: When we gave up on it.
         told_at: When we last sent the registration, or then its cancellation.
         address: Where we reached the producer.
+        ports: The `worker_ports` that the producer had then.
         lost: The search for the producer, once its connection has broken.
+        lost_workers: The same for each of the writers that has a port.
         is_stuck: Whether the scheduler has been told that the quarantine may last.
 
     """
@@ -135,7 +143,9 @@ class Awaited:
     failed_at: float = 0.0
     told_at: float = 0.0
     address: Address | None = None
+    ports: dict[str, Address] = field(default_factory=dict)
     lost: LostPeer | None = None
+    lost_workers: dict[str, LostPeer] = field(default_factory=dict)
     is_stuck: bool = False
 
     @property
@@ -147,7 +157,16 @@ class Awaited:
         # A firewall can make a live producer look gone, so outlast its lease.
         outlasted = now - self.failed_at > messages.REGISTRATION_LEASE_S + 1
         is_gone = self.lost is not None and self.lost.is_gone
-        return bool(self.writers) and not (is_gone and outlasted)
+        return not all(
+            is_gone and outlasted and self.has_ended(name) for name in self.writers
+        )
+
+    def has_ended(self, writer: str) -> bool:
+        """Whether a worker has gone with its engine. One on another node can write
+        on after the engine's leader has died."""
+        if writer not in self.ports:
+            return True
+        return writer in self.lost_workers and self.lost_workers[writer].is_gone
 
     def stalled_writers(self, now: float) -> set[str]:
         """Those that have had time to end a push that has failed."""
@@ -230,6 +249,7 @@ class PushReceiver:
                 push.state, push.writes_left = AwaitedState.MOVING, num_writes
                 push.writers = dict.fromkeys(peer.agents, _Writer(0, now))
                 push.address, push.told_at = peer.address, now
+                push.ports = peer.worker_ports
                 is_seen = all(name in self._reader.addresses for name in peer.agents)
                 if not is_seen and "prefill_request_id" not in registration:
                     # Nothing shows whether the prefill is still queued or running.
@@ -319,7 +339,12 @@ class PushReceiver:
                 assert push.address is not None
                 address = f"{push.address.host}:{push.address.port}"
                 self._quarantine.mark_stuck(request_id, address)
-        searches = (push.lost for push in self.pushes.values() if push.lost)
+        searches = (
+            lost
+            for push in self.pushes.values()
+            for lost in (push.lost, *push.lost_workers.values())
+            if lost
+        )
         self._lost = {
             (lost.engine_id, lost.address): lost
             for lost in searches
@@ -346,10 +371,11 @@ class PushReceiver:
         if push is None or (writer := push.writers.get(answer.peer)) is None:
             return
         peer = self._peers[push.engine_id]
-        is_new = NO_ROOM_CAPABILITY in peer.capabilities
-        if answer.state is not None and answer.state >= EXPIRED and not is_new:
-            # An older producer counts its steps through these states.
-            answer = answer._replace(state=WAITING + answer.state - EXPIRED)
+        if PROOF_CAPABILITY not in peer.capabilities and answer.state is not None:
+            # An older producer counts its steps through the states that it lacks.
+            has_the_rest = NO_ROOM_CAPABILITY in peer.capabilities
+            if answer.state in range(LACKS_MEDIA, EXPIRED if has_the_rest else 256):
+                answer = answer._replace(state=WAITING + answer.state - LACKS_MEDIA)
         if answer.state is None:
             push.cause = push.cause or "peer_disconnected"
             if answer.peer in peer.agents and not peer.is_broken:
@@ -418,14 +444,22 @@ class PushReceiver:
         peer = self._peers[push.engine_id]
         if push.lost is None and (peer.is_broken or not peer.agents):
             assert push.address is not None
-            key = push.engine_id, push.address
-            push.lost = self._lost.setdefault(key, LostPeer(*key, now))
+            push.lost = self._search(push, push.address, now)
+        for name in push.writers.keys() & push.ports.keys():
+            if push.lost is not None or name not in peer.agents:
+                if name not in push.lost_workers:
+                    push.lost_workers[name] = self._search(push, push.ports[name], now)
+                push.lost_workers[name].search(now, probe, None)
         if push.lost is not None:
             push.lost.search(now, probe, None if peer.is_broken else connect)
             if push.lost.is_gone or not push.lost.is_back:
                 return False
             push.lost = None
         if agents := self._peers[push.engine_id].agents:
-            for dead in push.writers.keys() - agents:
+            for dead in filter(push.has_ended, push.writers.keys() - agents):
                 del push.writers[dead]
         return True
+
+    def _search(self, push: Awaited, address: Address, now: float) -> LostPeer:
+        key = push.engine_id, address
+        return self._lost.setdefault(key, LostPeer(*key, now))

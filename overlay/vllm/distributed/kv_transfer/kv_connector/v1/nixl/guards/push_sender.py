@@ -25,6 +25,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
     EXPIRED,
     FAILED,
     GAVE_WAY,
+    LACKS_MEDIA,
     NO_ROOM,
     OTHER_INPUT,
     SENT,
@@ -41,12 +42,15 @@ _UNWATCHED_TTL_S = 480.0
 _OWN_PREFILL_WAIT_S = 0.5
 # Duplicate registrations trail the first by a few steps, so this is ample.
 _MAX_CLOSED = 65536
-# The cancellations after which the consumer computes the prompt, and what to post.
+# The cancellations whose cause all the consumer's ranks must see, and what to post.
 _CAUSES: dict[str | None, int] = {
+    "media": LACKS_MEDIA,
     "other_input": OTHER_INPUT,
     "no_room": GAVE_WAY,
     "expired": EXPIRED,
 }
+# Among a prefill's digests, this says that the producer's input check is off.
+ANY_INPUT = b"any input"
 
 
 def _remember(keys: dict[str, None], key: str) -> None:
@@ -99,11 +103,20 @@ class _Claim:
 
     def owns(self, request_id: str, push: "_Push") -> bool:
         """Whether it asks for this prefill, and nothing shows their inputs differ."""
-        proof = self.first.get("input_proof")
+        proof = self.first.get("proof")
+        if proof is None and ANY_INPUT not in push.input_digests:
+            proof = self.first.get("input_proof")
         return self.names(request_id, push) and (
             proof is None
             or not push.input_digests
             or proves(proof, *push.input_digests)
+        )
+
+    def lacks_media_of(self, pushes: Mapping[str, "_Push"]) -> bool:
+        """Whether it fits none of them, but has the text of one that had media."""
+        text = self.first.get("text_proof")
+        return not any(self.owns(*each) for each in pushes.items()) and any(
+            proves(text, *push.input_digests) for push in pushes.values()
         )
 
     def is_waiting(self, stage: int, rank: int, now: float) -> bool:
@@ -358,7 +371,9 @@ class PushSender:
                 first = claim.first
                 is_watched = "registration_timeout" in first and self._board.address
                 named = self._unpaired(claim, by_transfer_id)
-                if self._refuse_other_input(claim, named, now):
+                if "cancel" not in first and claim.lacks_media_of(named):
+                    self._refuse_for_media(claim, named, now)
+                elif self._refuse_other_input(claim, named, now):
                     del self._waiting[key]
                 elif named:
                     claim.expected_at = now
@@ -387,7 +402,7 @@ class PushSender:
 
     def _waiting_state(self, request_ids: Iterable[str]) -> int:
         is_blocked = all(each in self.blocked for each in request_ids)
-        states = range(NO_ROOM, 256) if is_blocked else range(WAITING, EXPIRED)
+        states = range(NO_ROOM, 256) if is_blocked else range(WAITING, LACKS_MEDIA)
         return states[self._num_steps % len(states)]
 
     def _unpaired(
@@ -398,6 +413,23 @@ class PushSender:
         ids = [exact] if exact else by_transfer_id.get(claim.first["transfer_id"], [])
         pushes = ((each, self._pushes.get(each)) for each in ids)
         return {each: push for each, push in pushes if push and push.claim is None}
+
+    def _refuse_for_media(
+        self, claim: _Claim, named: Mapping[str, _Push], now: float
+    ) -> None:
+        """Its consumer must not compute the prompt, so it hears of no other end."""
+        if now - claim.arrived_at < _OWN_PREFILL_WAIT_S:
+            return
+        self._refuse(claim.key, LACKS_MEDIA)
+        # As a cancellation of that prefill, which frees it once it has finished.
+        claim.first = claim.first | {
+            "cancel": "media",
+            "proof": claim.first["text_proof"],
+        }
+        for each in named:
+            if each in self._unclaimed and claim.owns(each, named[each]):
+                self._open(each, self._waiting.pop(claim.key))
+                return
 
     def _refuse_other_input(
         self, claim: _Claim, named: Mapping[str, _Push], now: float

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# The states. WAITING to EXPIRED - 1 all mean "waiting", and count the engine's steps.
+# The states. Those from WAITING up mean "waiting", and count the engine's steps.
 UNKNOWN, HELD, SENT, FAILED, OTHER_INPUT, WAITING = range(6)
 # A producer with this capability counts only up to EXPIRED, which says that the
 # prefill's lease ended before its consumer asked. From NO_ROOM up, the prefill waits
@@ -25,8 +25,12 @@ UNKNOWN, HELD, SENT, FAILED, OTHER_INPUT, WAITING = range(6)
 # cancelled for that reason.
 NO_ROOM_CAPABILITY = "push_no_room"
 EXPIRED, GAVE_WAY, NO_ROOM = 252, 253, 254
+# A producer with this capability checks a registration's `proof`, and counts only up
+# to LACKS_MEDIA. That says that the prefill had media which the decode request lacks.
+PROOF_CAPABILITY = "push_model_proof"
+LACKS_MEDIA = 251
 # How a push can end. OTHER_INPUT says that its prefill had another prompt.
-ENDS = (SENT, FAILED, OTHER_INPUT, EXPIRED, GAVE_WAY)
+ENDS = (SENT, FAILED, OTHER_INPUT, EXPIRED, GAVE_WAY, LACKS_MEDIA)
 
 # Peers rely on these two.
 _BUCKETS, _SLOTS = 16384, 16
