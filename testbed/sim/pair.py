@@ -8,6 +8,8 @@ from testbed.sim import model as toy
 from testbed.sim.engine import run_until
 
 NEW_TOKENS = 4
+# For a decoder whose later guards are under test. A proof would turn the KV away first.
+UNPROVEN = {"extra": {"check_input": False}}
 
 
 def new_prompt(length, start=()):

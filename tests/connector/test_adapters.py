@@ -1,5 +1,7 @@
 """A LoRA adapter counts by its content, and not by its name and path."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from testbed.sim.engine import run_until
@@ -96,3 +98,14 @@ def test_the_two_engines_adapters(pair, tmp_path, mode):
     unread = LoRARequest("gone", 9, str(tmp_path / "gone"))
     engines.assert_computed(decode(unread, unread))
     engines.assert_drained()
+
+
+def test_files_that_cannot_be_looked_at_for_a_moment(engine, tmp_path, monkeypatch):
+    from vllm.v1.core import adapter_contents
+
+    lora = LoRARequest("sql", 1, str(weights(tmp_path)))
+    cached(engine, lora)
+    with monkeypatch.context() as patch:
+        patch.setattr(adapter_contents, "modification_times", Mock(side_effect=OSError))
+        assert cached(engine, lora) == 0
+    assert cached(engine, lora) == WHOLE

@@ -1,5 +1,7 @@
 """Two engines may have different attention backends, if these store pages alike."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from testbed.sim.model import Model
@@ -92,3 +94,19 @@ def test_what_the_bytes_mean(start):
     )
     assert of(**with_backend("NEW_ATTN")) == "values as stored on cpu"
     assert of(**in_e5m2("TRITON_ATTN")) == "torch.float8_e4m3fn"
+
+
+def test_what_the_bytes_mean_on_amd_gpus(start, monkeypatch):
+    """Ordinary attention pairs across generations, unless its pages are reordered."""
+    from vllm.distributed.kv_transfer import value_formats
+
+    engine = start("1x1", role=None, **with_backend("ROCM_ATTN"))
+    layer = engine.workers[0].layers["model.layers.0.mixer"]
+
+    def on(gpu, is_interleaved):
+        monkeypatch.setattr(value_formats, "_hardware", lambda: gpu)
+        layer.impl = SimpleNamespace(_use_interleaved_v_cache=is_interleaved)
+        spec = layer.get_kv_cache_config(engine.config).spec
+        return value_formats.value_format(layer, spec)
+
+    assert on("rocm 9.4", False) == on("rocm 9.5", False) != on("rocm 9.5", True)

@@ -5,7 +5,7 @@ import zmq
 from msgspec import msgpack
 
 from testbed.sim.model import Model
-from testbed.sim.pair import new_prompt
+from testbed.sim.pair import UNPROVEN, new_prompt
 from vllm.config import KVTransferConfig
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
@@ -30,7 +30,7 @@ def wrong_values(mode):
 @modes
 @pytest.mark.parametrize(("prefill", "decode"), [("2x1", "1x1"), ("1x2", "1x2")])
 def test_wrong_parameters(pair, mode, prefill, decode):
-    engines = pair(prefill, decode, mode=mode, enable_prefix_caching=False)
+    engines = pair(prefill, decode, d=UNPROVEN, mode=mode, enable_prefix_caching=False)
     engines.assert_serves(new_prompt(10))
     prefilled = engines.prefill(new_prompt(100))
     for change in wrong_values(mode):
@@ -38,6 +38,21 @@ def test_wrong_parameters(pair, mode, prefill, decode):
         engines.assert_failed(engines.decode(prefilled, remote_checksum=None, **change))
     engines.assert_transferred(engines.decode(prefilled))
     engines.assert_released(prefilled)
+
+
+@modes
+def test_wrong_parameters_under_a_proof(pair, mode):
+    """Some only void the proof, and the prompt is then computed."""
+    engines = pair("1x1", "1x2", mode=mode, p={"blocks": 512})
+    for change in wrong_values(mode):
+        print(ascii(change))
+        prefilled = engines.prefill(new_prompt(100))
+        engines.finish(
+            reply := engines.decode(prefilled, remote_checksum=None, **change)
+        )
+        if reply.tokens:
+            engines.assert_computed(reply)
+    engines.assert_transferred(engines.decode(engines.prefill(new_prompt(100))))
 
 
 @modes

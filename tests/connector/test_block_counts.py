@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from testbed.sim.model import answer
-from testbed.sim.pair import new_prompt
+from testbed.sim.pair import UNPROVEN, new_prompt
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlAgentMetadata
 
 
@@ -33,7 +33,7 @@ BAD_IDS = {
 
 @pytest.mark.parametrize("decode", ["1x1", "2x2"])
 def test_bad_block_ids_fail_one_request(pair, vllm_log, decode):
-    engines = pair("1x2", decode, p={"role": "kv_producer"})
+    engines = pair("1x2", decode, p={"role": "kv_producer"}, d=UNPROVEN)
     prefilled = engines.prefill(new_prompt(90))
     for block_ids, message in BAD_IDS.values():
         vllm_log.clear()
@@ -48,7 +48,7 @@ def test_bad_block_ids_fail_one_request(pair, vllm_log, decode):
 @pytest.mark.parametrize("block_size", [32, 64])
 def test_a_short_list_is_not_paired_with_the_wrong_tokens(pair, vllm_log, block_size):
     """Lists pair from their ends, which would hide it after a prefix hit."""
-    engines = pair("1x2", "1x2", d={"block_size": block_size})
+    engines = pair("1x2", "1x2", d={"block_size": block_size} | UNPROVEN)
     prompt = new_prompt(128)
     engines.assert_serves(prompt)
     prefilled = engines.prefill(new_prompt(250, start=prompt))

@@ -3,7 +3,7 @@
 import pytest
 
 from testbed.sim.model import WINDOW, Model
-from testbed.sim.pair import new_prompt
+from testbed.sim.pair import UNPROVEN, new_prompt
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
 
@@ -89,7 +89,7 @@ def test_what_a_load_leaves_of_its_last_block_is_zeroed(pair, mode):
 
 
 def test_a_list_that_is_too_short_fails_its_request(pair):
-    engines = pair("1x1", "1x2", **sizes(48, 32))
+    engines = pair("1x1", "1x2", **sizes(48, 32), **UNPROVEN)
     prefilled = engines.prefill(new_prompt(150))
     (blocks,) = prefilled.params["remote_block_ids"]
     changes = {"remote_block_ids": [blocks[1:]], "remote_checksum": None}

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from testbed.sim.pair import Pair, new_prompt
+from testbed.sim.pair import UNPROVEN, Pair, new_prompt
 
 pytestmark = pytest.mark.matrix
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
@@ -100,7 +100,7 @@ def test_a_producer_that_freezes_before_the_handshake(start, start_process, mode
 
 @modes
 def test_a_dead_peer_does_not_delay_a_handshake(pair, mode):
-    engines = pair("1x1", "1x1", mode=mode)
+    engines = pair("1x1", "1x1", mode=mode, d=UNPROVEN)
     prefilled = engines.prefill(new_prompt(100))
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = silent.getsockname()[1]

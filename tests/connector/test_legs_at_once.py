@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from testbed.sim.pair import new_prompt
+from testbed.sim.pair import UNPROVEN, new_prompt
 
 pytestmark = pytest.mark.matrix
 # Heartbeats come each second, and extend a lease by four.
@@ -64,8 +64,17 @@ def test_a_prefill_that_queues_behind_running_work_is_waited_for(pair):
     engines.assert_transferred(reply)
 
 
-def test_an_older_producer_counts_through_the_states_that_are_now_taken(pair):
-    engines = pair("1x1", "1x1", mode="push")
+@pytest.mark.parametrize(
+    ("lacks", "counted"),
+    [
+        ({"push_model_proof"}, [250, 251]),
+        ({"push_model_proof", "push_no_room"}, range(251, 256)),
+    ],
+)
+def test_an_older_producer_counts_through_the_states_that_are_now_taken(
+    pair, lacks, counted
+):
+    engines = pair("1x1", "1x1", mode="push", d=UNPROVEN)
     first = engines.prefill(new_prompt(10), "first")
     engines.assert_transferred(engines.decode_early(first.prompt, "first"))
     (producer,), (consumer,) = (
@@ -73,8 +82,8 @@ def test_an_older_producer_counts_through_the_states_that_are_now_taken(pair):
         for engine in (engines.producer, engines.consumer)
     )
     (engine_id,) = consumer._remote_agents
-    consumer._peers[engine_id].capabilities -= {"push_no_room"}
-    states = itertools.cycle(range(252, 256))
+    consumer._peers[engine_id].capabilities -= lacks
+    states = itertools.cycle(counted)
     producer._sender._waiting_state = lambda _: next(states)
     prompt = new_prompt(100)
     with queueing(engines.producer):

@@ -252,3 +252,34 @@ def test_a_checkpoint_that_replaces_only_some_tensors(serving, tmp_path):
     for engine in engines.producer, engines.consumer:
         engine.core.collective_rpc("reload_weights", args=(None, str(part)))
     assert_declined(engines)
+
+
+def test_a_trainers_files_do_not_count(serving, tmp_path):
+    (weights(tmp_path / "trained") / "optimizer.pt").write_bytes(b"state")
+    Pair(serving(), serving(folder="trained")).assert_serves(new_prompt(100))
+
+
+def test_an_update_of_the_draft_alone(serving):
+    engines = Pair(serving(), serving())
+    core, (worker,) = engines.consumer.core, engines.consumer.workers
+    worker.start_draft_weight_update = worker.finish_weight_update = lambda: None
+    core.collective_rpc("start_draft_weight_update")
+    core.collective_rpc("update_weights", args=(0,))
+    core.collective_rpc("finish_weight_update")
+    engines.assert_serves(new_prompt(100))
+    core.collective_rpc("update_weights", args=(0,))
+    assert_declined(engines)
+
+
+@pytest.mark.parametrize("is_sample_whole", [False, True])
+def test_a_reload_from_a_place_that_has_no_name(serving, is_sample_whole):
+    """Only the sample of the memory can then show that nothing has changed."""
+    offloaded = {} if is_sample_whole else {"offload_group_size": 2}
+    engines = Pair(serving(), serving(**offloaded))
+    engines.assert_serves(new_prompt(100))
+    engines.consumer.workers[0].reload_weights = lambda *_: None
+    engines.consumer.core.collective_rpc("reload_weights", args=(None, "s3://a/b"))
+    if is_sample_whole:
+        engines.assert_serves(new_prompt(100))
+    else:
+        assert_declined(engines)

@@ -1,11 +1,18 @@
 """A decoder that lacks a prompt's media never computes from the placeholders."""
 
 import pytest
+import torch
 
 from testbed.sim.engine import run_until, samples
 from testbed.sim.model import Model, answer
 from testbed.sim.pair import Pair, new_prompt
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFeatureSpec,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    PlaceholderRange,
+)
 from vllm.outputs import RequestError
 
 PLACEHOLDER, AT, LENGTH = 1005, 3, 40
@@ -48,9 +55,12 @@ class Pictures(Pair):
         assert cure in reply.error
 
 
-def media(name):
-    place = PlaceholderRange(AT, LENGTH)
-    return {"mm_features": [MultiModalFeatureSpec(None, "image", name, place)]}
+def media(name, embeds=None):
+    place, data = PlaceholderRange(AT, LENGTH), None
+    if embeds is not None:
+        field = MultiModalFieldElem(embeds, MultiModalBatchedField())
+        data = MultiModalKwargsItem({"image_embeds": field})
+    return {"mm_features": [MultiModalFeatureSpec(data, "image", name, place)]}
 
 
 def question(length=100):
@@ -183,14 +193,8 @@ def test_a_prompt_that_ends_in_a_picture(pictures, mode):
 def test_legs_that_are_sent_at_once(pictures, policy, decoder_has):
     engines, prompt = pictures(mode="push", policy=policy), question()
     for name in "cat", "dog":
-        params = {
-            "do_remote_prefill": True,
-            "remote_request_id": name,
-            "transfer_id": name,
-        }
         own = media("dummy") if decoder_has == "a dummy" else {}
-        params |= engines.producer.address
-        reply = engines.consumer.submit(prompt, params, 4, name, **own)
+        reply = early(engines, prompt, name, **own)
         prefilled = engines.prefill(prompt, name, **engines.picture(name))
         if engines.knows_placeholders and not own:
             engines.assert_sees(reply, name)
@@ -224,3 +228,49 @@ def test_positions_that_the_router_has_dropped(pictures, mode):
             engines.assert_explained(reply, "the prefill's whole reply")
         else:
             engines.assert_sees(reply, name)
+
+
+@pytest.mark.parametrize("is_dummy", [False, True])
+def test_embeddings_of_one_value_are_a_dummy_even_with_no_proof(pair, is_dummy):
+    engines = pair("1x1", "1x1")
+    own = media("x", torch.full((LENGTH, 8), 3.0) if is_dummy else torch.eye(LENGTH))
+    prefilled = engines.prefill(question(), **media("cat"))
+    params = prefilled.params | {"remote_proof": None}
+    reply = engines.consumer.submit(prefilled.prompt, params, **own)
+    (engines.assert_failed if is_dummy else engines.assert_computed)(reply)
+    engines.assert_released(prefilled)
+
+
+def early(engines, prompt, name, **own):
+    params = {"do_remote_prefill": True, "remote_request_id": name, "transfer_id": name}
+    params |= engines.producer.address
+    return engines.consumer.submit(prompt, params, 4, name, **own)
+
+
+def test_a_trusted_dummy_in_legs_that_are_sent_at_once(pictures):
+    engines = pictures(mode="push", d={"extra": {"check_input": False}})
+    prompt = question()
+    for name in "cat", "dog":
+        reply = early(engines, prompt, name, **media("dummy"))
+        prefilled = engines.prefill(prompt, name, **engines.picture(name))
+        engines.assert_sees(reply, name)
+        engines.assert_released(prefilled)
+
+
+@pytest.mark.parametrize("how", ["pull", "push", "at once"])
+@pytest.mark.parametrize("differs", ["weights", "media settings"])
+def test_the_same_picture_under_another_model(pair, how, differs):
+    """The decoder has the picture, so it computes the prompt."""
+    other = {"load_format": "dummy"} if differs == "weights" else {}
+    mode = "pull" if how == "pull" else "push"
+    engines, prompt = pair("1x1", "1x1", mode=mode, d=other, ids=True), question()
+    if differs == "media settings":
+        proofs = engines.consumer.scheduler.connector.connector_scheduler.proofs
+        proofs.identity.facts.media["mm_encoder_attn_dtype"] = "fp8"
+        engines.assert_serves(new_prompt(100))
+    reply = how == "at once" and early(engines, prompt, "cat", **media("cat"))
+    prefilled = engines.prefill(prompt, "cat", **media("cat"))
+    engines.assert_computed(
+        reply or engines.consumer.submit(prompt, prefilled.params, **media("cat"))
+    )
+    engines.assert_released(prefilled)

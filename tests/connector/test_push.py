@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from testbed.sim.model import Model
-from testbed.sim.pair import lag, new_prompt
+from testbed.sim.pair import UNPROVEN, lag, new_prompt
 
 
 @pytest.mark.parametrize("stage", [0, -1])
@@ -80,7 +80,7 @@ def test_a_producer_that_cannot_push_by_stage_fails_the_load(pair, vllm_log):
 
 
 def test_what_an_older_producer_would_get_wrong_is_refused(pair, vllm_log):
-    engines = pair("1x1", "1x1", mode="push", model=Model("SFSF"), ids=True)
+    engines = pair("1x1", "1x1", mode="push", model=Model("SFSF"), d=UNPROVEN, ids=True)
     engines.producer.leave_out_of_handshake("capabilities")
     engines.assert_failed(engines.decode(engines.prefill(new_prompt(95))))
     assert "Upgrade it, or use NixlConnector" in vllm_log.text

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from testbed.sim.pair import new_prompt
+from testbed.sim.pair import UNPROVEN, new_prompt
 
 PREFILL = {"do_remote_decode": True}
 orders = pytest.mark.parametrize("order", ["both at once", "one after the other"])
@@ -77,7 +77,7 @@ def test_a_producer_that_needs_a_transfer_id_costs_only_a_prefill(
     pair, vllm_log, decode
 ):
     """Stock drops such a prefill. The failure policy is `fail`, and must not apply."""
-    engines = pair("1x2", decode, mode="push")
+    engines = pair("1x2", decode, mode="push", d=UNPROVEN)
     engines.producer.leave_out_of_handshake("capabilities")
     reply = engines.consumer.submit(new_prompt(100), decode_params(engines))
     engines.assert_right(reply)

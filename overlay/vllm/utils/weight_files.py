@@ -58,7 +58,9 @@ def _files(path: str) -> dict[str, Path]:
     if (index := location / "model.safetensors.index.json").is_file():
         with suppress(ValueError, KeyError):
             names.update(json.loads(index.read_bytes())["weight_map"].values())
-    return {name: location / name for name in names if (location / name).is_file()}
+    # A file that cannot be read cannot be loaded either.
+    files = {name: location / name for name in names}
+    return {n: f for n, f in files.items() if f.is_file() and os.access(f, os.R_OK)}
 
 
 class Fingerprint(NamedTuple):

@@ -13,6 +13,7 @@ where the writers have been run side by side and store the same bytes.
 
 from typing import Any
 
+from vllm import envs
 from vllm.distributed.kv_transfer.row_backends import is_row_backend
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import (
@@ -26,6 +27,8 @@ from vllm.v1.kv_cache_interface import (
 PLAIN = "plain values"
 # DeepSeek V3.2's FP8 row, which holds its own scales.
 _DS_MLA_ROW_BYTES = 656
+# Each of these calls the same writers on every AMD GPU. Switches choose among them.
+_ROCM_BACKENDS = ("ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "ROCM_ATTN")
 
 
 def stores_rows(backend: str, spec: AttentionSpec) -> bool:
@@ -61,6 +64,14 @@ def _fp8(backend: str, cache_dtype: str) -> str:
     return f"e5m2 as {backend} stores it"
 
 
+def _rocm_order(layer: Any, backend: str) -> str:
+    if backend == "ROCM_ATTN":
+        return "interleaved" if layer.impl._use_interleaved_v_cache else "plain"
+    if backend == "ROCM_AITER_UNIFIED_ATTN":
+        return "shuffled" if layer.impl._use_shuffle_kv else "plain"
+    return "shuffled" if envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT else "plain"
+
+
 def value_format(layer: Any, spec: KVCacheSpec) -> str:
     """`layer` is the module that owns the cache, or None if that is not known."""
     if isinstance(spec, MambaSpec):
@@ -77,4 +88,8 @@ def value_format(layer: Any, spec: KVCacheSpec) -> str:
     if backend == "TRITON_ATTN":
         return f"{spec.kv_quant_mode.name} of {_fp8(backend, cache_dtype)}"
     kind = cache_dtype if is_quantized else "values"
+    if backend in _ROCM_BACKENDS:
+        kind = f"{kind} in {backend}'s {_rocm_order(layer, backend)} order"
+        if not is_quantized:
+            return kind
     return f"{kind} as stored on {_hardware()}"

@@ -47,14 +47,16 @@ class _Adapter:
             logger.warning("Cannot read the adapter %s: %r", lora.lora_path, error)
             return cls(lora.lora_path, {}, {})
 
-    def check_files(self) -> None:
+    def check_files(self) -> bool:
+        """Returns whether they could be looked at. A later look shows any change."""
         try:
             # Files that are gone cannot be loaded again.
             if (times := modification_times(self.folder)) and times != self.times:
-                self.times = times
                 self.is_in_doubt |= fingerprint(self.folder).files != self.content
+                self.times = times
         except OSError:
-            self.is_in_doubt = True
+            return False
+        return True
 
 
 class AdapterContents:
@@ -84,8 +86,7 @@ class AdapterContents:
             if was_in_doubt or not old.content or old.content != adapter.content:
                 _disown(lora.lora_int_id, requests)
         added = add_lora(lora)
-        adapter.is_loaded = True
-        adapter.check_files()
+        adapter.is_loaded = adapter.check_files()
         self._keep(lora, adapter)
         return added
 
@@ -99,10 +100,15 @@ class AdapterContents:
         if (lora := request.lora_request) is None:
             return
         adapter = self._by_id.get(lora.lora_int_id)
-        if adapter and (
-            lora.load_inplace or self._has_evicted or not adapter.is_loaded
+        if (
+            adapter
+            and (lora.load_inplace or self._has_evicted or not adapter.is_loaded)
+            and not adapter.check_files()
         ):
-            adapter.check_files()
+            adapter.is_loaded = False
+            adapter.is_in_doubt |= lora.load_inplace
+            request.make_kv_private()
+            return
         if adapter is None or (lora.load_inplace and adapter.is_in_doubt):
             _disown(lora.lora_int_id, others if adapter else ())
             self._keep(lora, adapter := _Adapter.read(lora))

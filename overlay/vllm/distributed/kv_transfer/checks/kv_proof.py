@@ -5,7 +5,7 @@
 A producer's `remote_proof` is a proof (see `input_proof`) of several claims, and then a
 seal. Each claim is a digest that the receiver works out for itself:
 
-    model       the producer's `ModelIdentity`
+    model       the producer's `ModelIdentity`, with and without its media settings
     blocks      the fields that say which blocks to read
     whole       the tokens, the embeddings, the adapter's content and the media
     has media   that input without its media, if it had any
@@ -27,6 +27,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import regex as re
+import torch
 
 from vllm.distributed.kv_transfer.checks.input_proof import (
     MISMATCH_ADVICE,
@@ -41,6 +42,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push_sender import (
     ANY_INPUT,
 )
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.outputs import RequestError
 from vllm.v1.request import Request
 
@@ -66,15 +68,16 @@ NOT_LOADED = RequestError(
     MISSING_INPUT,
     "The decoder was sent placeholders for part of the prompt, so it cannot compute "
     "it, and it does not have the prefill's KV (missing_input). Retry both legs with "
-    "n set to 1, or send the decoder the whole input.",
+    "n set to 1, or send the decoder the whole input. If that fails too, the decoder's "
+    "log says why it does not load the KV.",
 )
 OTHER_MEDIA = RequestError(
     MISSING_INPUT,
     "The prefill had media that the decode request lacks or has in another form "
-    "(missing_input). Send both engines the same media, and serve the model from the "
-    "same path. Or send the decoder no media, with the prefill's whole reply and a "
-    "prompt that ends in text. If the router sends it a dummy on purpose, set "
-    "check_input to false in the decoder's kv_connector_extra_config.",
+    "(missing_input). Send both engines the same media, and give them one model path "
+    "and one --mm-hasher-algorithm. Or send the decoder no media, with the prefill's "
+    "whole reply and a prompt that ends in text. If the router sends it a dummy on "
+    "purpose, set check_input to false in the decoder's kv_connector_extra_config.",
 )
 _WRONG_TOKEN = RequestError(
     MISSING_INPUT,
@@ -92,6 +95,16 @@ def _placeholder_ids(config: Any) -> Iterator[int]:
         if _PLACEHOLDER_FIELD.fullmatch(name) and type(value) is int and value > 0:
             yield value
         yield from _placeholder_ids(value)
+
+
+def _is_dummy(item: MultiModalFeatureSpec) -> bool:
+    """Dynamo gives a decoder embeddings that repeat one value, as no encoder does."""
+    return any(
+        name.endswith("_embeds")
+        and isinstance(values := field.data, torch.Tensor)
+        and bool((values == values.flatten()[:1]).all())
+        for name, field in (item.data or {}).items()
+    )
 
 
 def _seal(key: bytes, body: str) -> str:
@@ -138,15 +151,19 @@ class KvProofs:
     def _model(self) -> bytes:
         return b"model" + (self.identity.digest if self.identity else b"")
 
+    def _model_for(self, request: Request) -> bytes:
+        """With the settings that count for its media, if it has any."""
+        media = self.identity.facts.media if self.identity else None
+        return self._model + (hash_facts(media) if request.mm_features else b"")
+
     def _claims(self, request: Request, num_tokens: int, delta: object) -> _Claims:
         facts, adapter = self.identity.facts if self.identity else None, None
         if request.lora_request is not None:
             content = request.adapter_content or secrets.token_hex()
             adapter = hash_facts(content, facts and facts.adapters).hex()
         whole, rest = input_digests(request, num_tokens, adapter)
-        media = facts.media if facts and request.mm_features else None
         return _Claims(
-            hash_facts("whole", whole.hex(), media),
+            hash_facts("whole", whole.hex()),
             hash_facts("has media", text := rest.hex()),
             # Without the media, positions come from the producer's M-RoPE delta.
             hash_facts("borrowable", text, delta or 0),
@@ -174,7 +191,9 @@ class KvProofs:
     ) -> str:
         """The `remote_proof` of a finished request's first tokens, for its `params`."""
         claims = [*self._offered(request, lengths), naming_fields(params)]
-        body = make_proof(claims + [self._model] * (not request.has_private_kv))
+        if not request.has_private_kv:
+            claims += {self._model, self._model_for(request)}
+        body = make_proof(claims)
         return f"{body}.{_seal(self.seal_key, body)}"
 
     def of_prefill(self, request: Request, lengths: Iterable[int]) -> list[bytes]:
@@ -182,7 +201,8 @@ class KvProofs:
         claims = [*self._offered(request, lengths), b""]
         if request.has_private_kv:
             return claims
-        return claims + [self._model + claim for claim in claims]
+        models = {self._model, self._model_for(request)}
+        return claims + [model + claim for model in models for claim in claims]
 
     def of_registration(self, request: Request, num_tokens: int) -> dict[str, str]:
         """For a push consumer: the fields that say what it accepts."""
@@ -192,10 +212,11 @@ class KvProofs:
         accepted = [claims.whole, ANY_INPUT]
         if request.must_load and not request.mm_features:
             accepted.append(claims.borrowable)
-        model = self._model if self._checks_model else b""
+        model = self._wanted_model(request) if self._checks_model else b""
         accepted = accepted if self.checks_input else [b""]
         return {
             "proof": make_proof(model + claim for claim in accepted),
+            "whole_proof": make_proof([claims.whole]),
             "text_proof": make_proof([claims.has_media]),
         }
 
@@ -217,6 +238,10 @@ class KvProofs:
         has_input = proves(proof, claims.whole)
         if is_decode and not has_input and (end := self._end_of_placeholders(request)):
             self._borrow(request, end)
+        is_early = self._is_push and not params.get("remote_block_ids")
+        if is_decode and is_early and request.mm_features and not self.checks_input:
+            # No reply will show whether the media are the prefill's or a dummy.
+            self._borrow(request, min(num_tokens, request.num_prompt_tokens - tail))
         if proof is None or (not self.checks_input and not self._is_whole(params)):
             # A push producer checks the registration's proof.
             return NO_PROOF if self.checks_input and not self._is_push else None
@@ -241,7 +266,7 @@ class KvProofs:
             return self._fail(request, _WRONG_TOKEN)
         if not self._is_whole(params):
             return NO_PROOF
-        if self._checks_model and not proves(proof, self._model):
+        if self._checks_model and not proves(proof, self._wanted_model(request)):
             return MODEL_MISMATCH
         params["_proven_tokens"], params["_proven_model"] = num_tokens, self._model
         if self.checks_input:
@@ -256,12 +281,18 @@ class KvProofs:
             or (request.has_private_kv and not request.must_load)
         )
 
+    def _wanted_model(self, request: Request) -> bytes:
+        """A request that borrows its media takes them as the producer encoded them."""
+        return self._model if request.must_load else self._model_for(request)
+
     def _is_whole(self, params: dict[str, Any]) -> bool:
         """Whether the blocks to read are those that the proof was made for."""
         return self._is_push or proves(params["remote_proof"], naming_fields(params))
 
     def _end_of_placeholders(self, request: Request) -> int:
-        """After the last token that stands for media, if the request has none."""
+        """After the last token that stands for media which the request lacks."""
+        if places := [m.mm_position for m in request.mm_features if _is_dummy(m)]:
+            return max(place.offset + place.length for place in places)
         tokens, ids = request.prompt_token_ids or [], self._placeholders
         has_all = request.mm_features or request.prompt_embeds is not None
         if not ids or has_all or ids.isdisjoint(tokens):

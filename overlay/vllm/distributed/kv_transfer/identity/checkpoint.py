@@ -25,6 +25,10 @@ _FILE_LOADERS = {
     "safetensors",
     "sharded_state",
 }
+# What a trainer leaves beside the weights. No loader reads it.
+_TRAINING_STATE = re.compile(
+    r"(optimizer|rng_state(_\d+)?|scaler|scheduler|training_args)\.(bin|pt|pth)"
+)
 
 
 class Weights(NamedTuple):
@@ -41,6 +45,12 @@ class Weights(NamedTuple):
     revision: str | None = None
     is_dummy: bool = False
     num_tensors: int = 0
+
+    def without_training_state(self) -> "Weights":
+        if not isinstance(self.source, dict):
+            return self
+        names = [name for name in self.source if not _TRAINING_STATE.fullmatch(name)]
+        return self._replace(source={name: self.source[name] for name in names})
 
 
 class Checkpoint(NamedTuple):

@@ -27,7 +27,10 @@ from vllm.distributed.kv_transfer.identity.checkpoint import (
     why_unnamed,
 )
 from vllm.distributed.kv_transfer.identity.config_facts import config_facts
-from vllm.distributed.kv_transfer.identity.weight_sample import sample_weights
+from vllm.distributed.kv_transfer.identity.weight_sample import (
+    sample_weights,
+    unsampled,
+)
 from vllm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -81,6 +84,8 @@ class ModelIdentity:
         self._names: dict[Sample, Any] = {}
         self._version: str | None = None
         self._used_versions: set[str] = set()
+        self._is_sample_partial = bool(unsampled(vllm_config))
+        self._updates_draft = False
 
     def bind(self, collective_rpc: Callable[..., list[Any]]) -> None:
         self._rpc = collective_rpc
@@ -108,13 +113,21 @@ class ModelIdentity:
             self.is_due, self._version = True, None
         given = dict(zip(("weights_iterator", "weights_path"), args)) | dict(kwargs)
         if name != "reload_weights" or given.get("weights_iterator") is not None:
-            if name in _UPDATES:
+            if name in _UPDATES and not (
+                name == "update_weights" and self._updates_draft
+            ):
                 self._names.clear()
+            if name in ("start_weight_update", "finish_weight_update"):
+                self._updates_draft = False
             yield
+            self._updates_draft |= name == "start_draft_weight_update"
             return
 
         path = given.get("weights_path")
         before = self._rpc(read_files, args=(path,))
+        if self._is_sample_partial or any(None in sample for sample in self._names):
+            # The same sample may then come from other weights.
+            self._names.clear()
         yield
         files = _agreed([*filter(None, before + self._rpc(read_files, args=(path,)))])
         if files and files.source:
@@ -154,7 +167,7 @@ class ModelIdentity:
             return Checkpoint(files, None)
         if files.num_tensors < first.target.num_tensors:
             # The rest of the weights are what they were.
-            return {"from": _target(self._name), "files": files}
+            return {"from": _target(self._name), "files": _target(files)}
         return first._replace(target=files)
 
     def _adopt(self, name: Any) -> None:
@@ -163,6 +176,7 @@ class ModelIdentity:
         weights = _target(name)
         self.digest = hash_facts(weights, self.facts.model)
         parts = {"weights": weights} | self.facts.model
+        parts |= {f"media.{key}": value for key, value in self.facts.media.items()}
         logger.info(
             "Model identity for KV: %s",
             " ".join(
@@ -172,10 +186,12 @@ class ModelIdentity:
 
 
 def _target(name: Any) -> Any:
-    """A draft's tokens are verified, so its weights cannot change an answer."""
-    return name.target if isinstance(name, Checkpoint) else name
+    """The part of a name that counts. A draft's weights cannot change an answer."""
+    name = name.target if isinstance(name, Checkpoint) else name
+    return name.without_training_state() if isinstance(name, Weights) else name
 
 
 def _agreed(found: Sequence[Any]) -> Any:
     """The one value that all have found, or None."""
-    return found[0] if found and all(each == found[0] for each in found) else None
+    is_agreed = found and all(_target(each) == _target(found[0]) for each in found)
+    return found[0] if is_agreed else None

@@ -33,6 +33,7 @@ class Registration(_Required, total=False):
         prefill_request_id: The producer's id for the prefill, if it has replied.
         num_tokens: How many tokens the consumer expects.
         proof: The model and the input that they must come from.
+        whole_proof: Its input alone, which shows that only the model differs.
         text_proof: Its input without any media, to find a prefill that had others.
         input_proof: The input alone, from a consumer that sends no `proof`.
         paired_by_request_id: Whether `transfer_id` is made up, not the router's.
@@ -58,6 +59,7 @@ class Registration(_Required, total=False):
     prefill_request_id: str
     num_tokens: int
     proof: str
+    whole_proof: str
     text_proof: str
     input_proof: str
     paired_by_request_id: bool

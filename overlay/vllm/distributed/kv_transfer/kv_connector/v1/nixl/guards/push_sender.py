@@ -113,10 +113,13 @@ class _Claim:
         )
 
     def lacks_media_of(self, pushes: Mapping[str, "_Push"]) -> bool:
-        """Whether it fits none of them, but has the text of one that had media."""
-        text = self.first.get("text_proof")
-        return not any(self.owns(*each) for each in pushes.items()) and any(
-            proves(text, *push.input_digests) for push in pushes.values()
+        """Whether it fits none of them, and has only the text of one with media."""
+        text, whole = self.first.get("text_proof"), self.first.get("whole_proof")
+        digests = [each for push in pushes.values() for each in push.input_digests]
+        return (
+            not any(self.owns(*each) for each in pushes.items())
+            and proves(text, *digests)
+            and not proves(whole, *digests)
         )
 
     def is_waiting(self, stage: int, rank: int, now: float) -> bool:
