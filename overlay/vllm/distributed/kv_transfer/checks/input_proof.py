@@ -28,6 +28,8 @@ import torch
 from vllm.v1.request import Request
 from vllm.v1.utils import tensor_data
 
+# Among a prefill's digests, this says that the producer's input check is off.
+ANY_INPUT = b"any input"
 MISMATCH_ADVICE = (
     "Computing a prompt locally, because the KV on offer comes from another input. "
     "The router must send both engines the same prompt, with JSON keys such as those "

@@ -30,6 +30,7 @@ import regex as re
 import torch
 
 from vllm.distributed.kv_transfer.checks.input_proof import (
+    ANY_INPUT,
     MISMATCH_ADVICE,
     input_digests,
     make_proof,
@@ -39,9 +40,6 @@ from vllm.distributed.kv_transfer.checks.transfer_params import naming_fields
 from vllm.distributed.kv_transfer.identity.config_facts import plain
 from vllm.distributed.kv_transfer.identity.model_identity import hash_facts
 from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push_sender import (
-    ANY_INPUT,
-)
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.outputs import RequestError
 from vllm.v1.request import Request

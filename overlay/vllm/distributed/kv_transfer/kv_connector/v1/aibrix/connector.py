@@ -163,7 +163,7 @@ class AIBrixOffloadingConnector(OffloadingConnector):
 
     def on_new_request(self, request: Request) -> None:
         identity = self._identity
-        salt = identity and request_salt(self._vllm_config, identity, request)
+        salt = request_salt(self._vllm_config, identity, request) if identity else None
         self._manager.admit(request, salt)
         super().on_new_request(request)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping, 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm.distributed.kv_transfer.checks.input_proof import proves
+from vllm.distributed.kv_transfer.checks.input_proof import ANY_INPUT, proves
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.messages import (
     REGISTRATION_LEASE_S,
     Registration,
@@ -49,8 +49,6 @@ _CAUSES: dict[str | None, int] = {
     "no_room": GAVE_WAY,
     "expired": EXPIRED,
 }
-# Among a prefill's digests, this says that the producer's input check is off.
-ANY_INPUT = b"any input"
 
 
 def _remember(keys: dict[str, None], key: str) -> None:
