@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stagewise.errors import StagewiseError
 from testbed import (
+    cuda,
     guest_files,
     overlay_types,
     patch_index,
@@ -22,6 +23,10 @@ from testbed.gpu import bundle
 def _run(args):
     provision.router()
     tree = provision.stock_tree() if args.stock else trees.patched_tree(args.without)
+    if args.cuda:
+        return sandbox.isolated(
+            args.command, cuda.environment(sandbox.environment(tree))
+        )
     return sandbox.run(args.command, tree, triton=args.triton)
 
 
@@ -42,6 +47,7 @@ def main():
     run = commands.add_parser("run", help="run a command against the patched vLLM")
     run.add_argument("--stock", action="store_true", help="against stock vLLM instead")
     run.add_argument("--triton", action="store_true", help="with Triton's interpreter")
+    run.add_argument("--cuda", action="store_true", help="on the fake CUDA's GPUs")
     run.add_argument(
         "--without",
         action="append",

@@ -101,7 +101,7 @@ class Chaos:
         self._runner = runner
         self._model = models.generated("llama")
         # By decoder, as each must answer with its own weights.
-        self._cases = defaultdict(functools.cache(lambda: cases_for(self._model)))
+        self._cases = defaultdict(cases_for(self._model).copy)
         self._windows, self._records, self._given_up, self._busy = [], [], [], set()
         self._stop, self._running = threading.Event(), threading.Event()
         self._report = Report()

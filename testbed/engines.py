@@ -15,7 +15,7 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from testbed import sandbox
+from testbed import cuda, sandbox
 from testbed.layout import Layout
 from testbed.models import NEW_TOKENS
 
@@ -37,6 +37,7 @@ DEFAULT_ARGS = [
 _RUNNER_ARGS = {
     "gpu": DEFAULT_ARGS,
     "cpu": [*DEFAULT_ARGS, "--kv-cache-memory-bytes=64M", "--no-enable-prefix-caching"],
+    "fake-cuda": [*DEFAULT_ARGS, *cuda.ENGINE_ARGS],
     # On a real GPU, the caller chooses.
     "cuda": [],
 }
@@ -136,6 +137,8 @@ class Engine:
             env = sandbox.with_triton(env, python) | {
                 "STAGEWISE_TESTBED_RUNNER": runner
             }
+        elif runner == "fake-cuda":
+            env = cuda.environment(env)
         self._command, self._env = command, env
         self.start()
 

@@ -130,17 +130,22 @@ def fake_libcuda():
     return cached("libcuda", [code], build)
 
 
-def plugin():
-    """A folder for the import path that holds the CPU platform plugin."""
+def plugin(project=_PLUGIN):
+    """A folder for the import path that holds a plugin, by default the CPU's."""
 
     def build(folder):
-        source = shutil.copytree(_PLUGIN, folder / "source")
+        source = shutil.copytree(project, folder / "source")
         install = ["pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
         uv(*install, "--python", sys.executable, "--target", folder, source)
         shutil.rmtree(source)
 
-    inputs = [_PLUGIN / "pyproject.toml", *sorted(_PLUGIN.glob("*/*.py"))]
+    inputs = [project / "pyproject.toml", *sorted(project.rglob("*.py"))]
     return cached("plugin", inputs, build)
+
+
+def fake_gpu_plugin():
+    """The same, with the kernels of the fake CUDA."""
+    return plugin(Path(__file__).with_name("cuda") / "plugin")
 
 
 def _own_environment(name, title):

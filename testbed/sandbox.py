@@ -30,7 +30,7 @@ OFFLINE = {
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
 }
-_ON_A_CPU = {
+ON_A_CPU = {
     "UCX_TLS": "tcp,self",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_SIM_MULTI_NUMA": "0",
@@ -65,7 +65,7 @@ def environment(tree):
     return {
         **inherited(),
         **OFFLINE,
-        **_ON_A_CPU,
+        **ON_A_CPU,
         **_for_the_release(),
         TREE_VARIABLE: str(tree),
         "PATH": f"{provision.environment() / 'bin'}{os.pathsep}{os.environ['PATH']}",
@@ -89,7 +89,9 @@ def run(command, tree, cwd=CHECKOUT, triton=False, **options):
     """Run `command` against `tree` and return its exit status."""
     provision.source()
     if not ON_0_10:
+        # The sandbox could install neither.
         provision.triton()
+        provision.fake_gpu_plugin()
     env = with_triton(environment(tree)) if triton else environment(tree)
     return isolated(command, env, cwd, **options)
 

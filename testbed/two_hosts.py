@@ -18,14 +18,14 @@ ON_THE_DRIVER = {BACKEND: "infinistore", DEVICES: "mlx5_0"}
 
 @pytest.fixture
 def across(launch, tmp_path):
-    """Starts an engine over two nodes, of which the second may differ."""
+    """Starts an engine over two nodes. The second may have its `own` variables."""
     with contextlib.ExitStack() as stack:
 
-        def across(layout, gpus=1, second_tree=None, env=None, **options):
+        def across(layout, gpus=1, second_tree=None, env=None, own=None, **options):
             head, second = (stack.enter_context(Host(n)) for n in ("head", "second"))
             cluster = stack.enter_context(ray_cluster(gpus, tmp_path, host=head))
             second.hide(cluster["RAY_TMPDIR"])
-            own = {DEVICES: "ibp1:1"}
+            own = {DEVICES: "ibp1:1"} | (own or {})
             stack.enter_context(
                 ray_node(cluster, gpus, tmp_path, second_tree, second, own)
             )

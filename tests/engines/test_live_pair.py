@@ -6,8 +6,8 @@ import time
 import pytest
 
 from stagewise.verify import proof
-from testbed import pairs, trees
-from testbed.engines import free_port, wait_until
+from testbed import models, pairs, trees
+from testbed.engines import Engine, free_port, wait_until
 from testbed.proxy import meddler, router
 from tests.engines.verifying import run_verify
 
@@ -15,11 +15,19 @@ slow = pytest.mark.slow
 # Short, so that what a broken pair leaves behind is soon gone.
 LEASE = {"kv_connector_extra_config": {"kv_lease_duration": 8}}
 CACHING = ["--enable-prefix-caching"]
+DAMAGING = "--worker-cls=stagewise_testbed.workers.DamagingWorker"
+DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
 
 
 @pytest.fixture(scope="module")
 def engines(launch_shared):
-    producer = launch_shared("1x2", role="kv_producer", args=CACHING, connector=LEASE)
+    producer = launch_shared(
+        "1x2",
+        role="kv_producer",
+        args=[*CACHING, DAMAGING],
+        connector=LEASE,
+        env=DEV_MODE,
+    )
     consumer = launch_shared("1x2:2,4", role="kv_consumer", args=CACHING)
     return producer.wait(), consumer.wait()
 
@@ -95,6 +103,16 @@ def test_a_healthy_pair(verify, engines):
     assert verify(prefill=f"{engines[0].url}/v1/") == (0, "pass pass pass")
     assert not engines[1].counter("nixl_failures")
     assert "'warnings': []" in verify.report
+    # Two blocks of 32, two and a half, and beyond a step of 512.
+    assert "At 30, 64, 80, 300 and 672 tokens" in verify.report
+
+
+def test_other_lengths_and_load(verify, engines):
+    finished = engines[0].metric("request_success_total")
+    assert verify("--length", "7", "1016", "--load=8") == (0, "pass pass pass")
+    assert "At 7, 30, 64, 80, 300, 672 and 1016 tokens" in verify.report
+    assert engines[0].metric("request_success_total") - finished >= 2 * (7 + 8)
+    assert verify("--length=1017") == (1, "too-long")
 
 
 def test_engines_with_other_patch_sets(verify, engines):
@@ -150,14 +168,42 @@ def test_a_decoder_that_takes_every_prompt_for_another(verify, engines):
     assert "recomputed" in verify.report
 
 
-def test_the_wrong_blocks(verify, engines):
-    def reverse(body):
-        if params := body["kv_transfer_params"]:
-            params["remote_block_ids"][0].reverse()
-            del params["remote_checksum"]
+def damaging(producer, group, is_hit=lambda prompt: True):
+    """For a meddler before the decoder: spoils the prefill's last block in a group."""
 
-    with meddler(engines[1], reverse) as url:
+    def damage(body):
+        if (params := body["kv_transfer_params"]) and is_hit(body["prompt"]):
+            args = [str(group), str(params["remote_block_ids"][group][-1])]
+            producer.develop("collective_rpc", method="damage", args=args)
+
+    return damage
+
+
+def test_a_wrong_last_block(verify, engines):
+    """In one layer, and only if it is the third and half full."""
+    fault = damaging(engines[0], 0, lambda prompt: len(prompt) == 80)
+    with meddler(engines[1], fault) as url:
         assert verify(decode=url) == (1, "fail fail pass")
+    assert "At 80 tokens" in verify.report
+
+
+@slow
+def test_a_wrong_recurrent_state(verify, launch):
+    producer = launch("1x2", "nemotron-h", args=[DAMAGING], env=DEV_MODE)
+    consumer = launch("2x1", "nemotron-h")
+    urls = {"prefill": producer.wait().url, "decode": consumer.wait().url}
+    assert verify(**urls) == (0, "pass pass pass")
+    with meddler(consumer, damaging(producer, group=0)) as url:
+        assert verify(**urls | {"decode": url}) == (1, "fail fail pass")
+
+
+@slow
+def test_engines_with_other_weights(verify, engines, tmp_path):
+    """Their difference must not pass for noise."""
+    tuned = models.fine_tuned(engines[0].model)
+    with Engine(tuned, "1x1", tmp_path) as other:
+        assert verify(decode=other.wait().url)[0] == 1
+    assert "Give both the same model" in verify.report
 
 
 def test_a_decoder_that_silently_recomputes(verify, engines):

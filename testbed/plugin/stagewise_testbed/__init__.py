@@ -7,7 +7,13 @@ import sys
 _POLL_MICROSECONDS = 10_000
 
 
+def _has_cuda():
+    return "FAKE_CUDA_LIBRARY" in os.environ
+
+
 def platform():
+    if _has_cuda():
+        return None
     if os.environ.get("STAGEWISE_TESTBED_RUNNER") == "gpu":
         return "stagewise_testbed.gpu_runner.GpuRunnerPlatform"
     return "stagewise_testbed.cpu.TestbedPlatform"
@@ -15,7 +21,7 @@ def platform():
 
 def copy_engine():
     """Fake CUDA's copies, in engines that offload."""
-    if os.environ.get("STAGEWISE_TESTBED_COPY_ENGINE"):
+    if os.environ.get("STAGEWISE_TESTBED_COPY_ENGINE") and not _has_cuda():
         from stagewise_testbed import fake_cuda
 
         fake_cuda.install()

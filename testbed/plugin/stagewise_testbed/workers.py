@@ -3,8 +3,10 @@
 import json
 import os
 import socket
-from pathlib import Path
 
+import torch
+
+from stagewise_testbed.failing import FailsOnRequest
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -17,15 +19,20 @@ class UnequalMemoryWorker(CPUWorker):
         return memory
 
 
-class FailingWorker(CPUWorker):
-    """A rank raises in its next step once `STAGEWISE_TESTBED_FAIL` has its file."""
+class FailingWorker(FailsOnRequest, CPUWorker):
+    pass
 
-    def execute_model(self, step):
-        trigger = Path(os.environ["STAGEWISE_TESTBED_FAIL"], str(self.rank))
-        if step.total_num_scheduled_tokens and trigger.exists():
-            trigger.unlink()
-            raise MemoryError("out of memory, as the test asked")
-        return super().execute_model(step)
+
+class DamagingWorker(CPUWorker):
+    def damage(self, group: str, block: str) -> None:
+        """Zero a block of one layer, as if it had not come. For `/collective_rpc`."""
+        groups = self.model_runner.kv_cache_config.kv_cache_groups
+        layers = self.vllm_config.compilation_config.static_forward_context
+        for name in groups[int(group)].layer_names[-1:] if self.rank == 0 else ():
+            cache = layers[name].kv_cache
+            # Of a recurrent layer's two states, the second.
+            with torch.inference_mode():
+                (cache if torch.is_tensor(cache) else cache[-1])[int(block)] = 0
 
 
 class StoreReportingWorker(CPUWorker):

@@ -30,22 +30,6 @@ def unanswered(error: StagewiseError) -> Check:
     return Check("answers", FAIL, f"{str(error)[0].upper()}{str(error)[1:]}")
 
 
-def judge_answers(worst: float, length: int, tolerance: float, whose: str) -> Check:
-    """`worst` is the largest distance of an answer from that engine's own."""
-    detail = (
-        f"On prompts of up to {length} tokens, logprobs differ from the {whose}'s own "
-        f"by {worst:.2g}"
-    )
-    if worst <= tolerance:
-        return Check("answers", PASS, f"{detail} (limit {tolerance}).")
-    return Check(
-        "answers",
-        FAIL,
-        f"{detail}, more than {tolerance}. Give both engines the same model, dtype "
-        "and attention backend.",
-    )
-
-
 class Watch:
     """Tells what an engine has counted since this was made."""
 

@@ -30,6 +30,15 @@ def _positive(text: str) -> float:
     return value
 
 
+def _count(least: int, most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not least <= (value := int(text)) <= most:
+            raise argparse.ArgumentTypeError(f"it must be from {least} to {most}")
+        return value
+
+    return count
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     for role, text in (
@@ -50,8 +59,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance",
         type=_positive,
-        default=0.4,
-        help="the largest difference in logprobs (default: 0.4, for bfloat16)",
+        help="the largest difference in logprobs (default: twice the engines' noise)",
+    )
+    parser.add_argument(
+        "--length",
+        type=_count(2, 1 << 24),
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="TOKENS",
+        help="also send prompts of these lengths",
+    )
+    parser.add_argument(
+        "--load",
+        type=_count(1, 1000),
+        default=0,
+        metavar="PROMPTS",
+        help="also send so many prompts at once, up to 1000",
     )
     parser.add_argument(
         "--timeout",
@@ -104,6 +128,7 @@ def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
 
     from stagewise.display import table
     from stagewise.verify.checks import FAIL, UNKNOWN, Check
+    from stagewise.verify.plan import Plan
     from stagewise.verify.proof import prove
     from stagewise.verify.router_proof import prove_router
     from stagewise.verify.server import KEY_VARIABLE, Server
@@ -121,6 +146,7 @@ def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
         proof, every, one = prove_router, *("The deployment",) * 2
     elif args.store:
         proof, every, one = prove_store, *("The store",) * 2
+    plan = Plan(args.tolerance, args.length, args.load)
     checks: list[dict[str, str]] = []
     lines = []
     with Console(stderr=True).status("Connecting") as progress:
@@ -135,7 +161,7 @@ def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
             used = [servers[where] for where in side.values()]
             for server in used:
                 server.deadline = time.monotonic() + args.timeout
-            found = proof(*used, args.tolerance, progress.update)
+            found = proof(*used, plan, progress.update)
             names = {role: server.address for role, server in zip(side, used)}
             checks += (asdict(check) | names for check in found)
             if len(sides) > 1:

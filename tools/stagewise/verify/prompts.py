@@ -5,10 +5,6 @@ import uuid
 
 from stagewise.verify.server import Server
 
-# Within one block, and across several.
-PROMPT_LENGTHS = (30, 100, 300)
-# Past most sliding windows and the large blocks of Mamba hybrids.
-LONG_PROMPT = 2500
 # A decoder may compute so many of a prompt's last tokens itself.
 KEPT_TOKENS = 3
 

@@ -1,24 +1,20 @@
 """The requests that prove a pair, and the verdicts on their answers."""
 
+import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 from stagewise.errors import StagewiseError
 from stagewise.verify.answers import Answer, distance
-from stagewise.verify.checks import (
-    FAIL,
-    PASS,
-    UNKNOWN,
-    Check,
-    Watch,
-    judge_answers,
-    unanswered,
-)
-from stagewise.verify.prompts import LONG_PROMPT, PROMPT_LENGTHS, draw_prompts, new_name
-from stagewise.verify.server import NEW_TOKENS, Server
+from stagewise.verify.checks import FAIL, PASS, UNKNOWN, Check, Watch, unanswered
+from stagewise.verify.noise import Judge, Sample, measure_noise
+from stagewise.verify.plan import Plan
+from stagewise.verify.prompts import draw_prompts, new_name
+from stagewise.verify.server import Server
 
 # Well within the 30 s after which a lease would free the blocks anyway.
 RELEASE_SECONDS = 10
@@ -47,37 +43,20 @@ class _Decoy:
     recomputed: float
 
 
-@dataclass(frozen=True)
-class _Trial:
-    """One prompt.
-
-    Attributes:
-        length: Its tokens.
-        offered: How many of them the prefill engine offered KV for.
-        split: The distance of the disaggregated answer from the decoder's own.
-        decoy: None if the pair checks prompts, and so would see through one.
-    """
-
-    length: int
-    offered: int
-    split: float
-    decoy: _Decoy | None
-
-
 def prove(
-    prefill: Server, decode: Server, tolerance: float, report: Callable[[str], None]
+    prefill: Server, decode: Server, plan: Plan, report: Callable[[str], None]
 ) -> list[Check]:
-    """Try one prompt alone, then the others at once."""
-    room = min(prefill.max_length, decode.max_length) - NEW_TOKENS
-    first, *others = (
-        draw_prompts(decode, min(length, room)) for length in PROMPT_LENGTHS
-    )
+    """Try one prompt alone, then the others at once, and then any load."""
+    first, *others = lengths = plan.choose_lengths(prefill, decode)
     _nudge(prefill)
     at_prefill, at_decode = Watch(prefill), Watch(decode)
+    judge = Judge(plan.tolerance)
     held: list[float] = []
+    offered: list[int] = []
+    decoys: list[_Decoy] = []
 
-    def trial(prompts: tuple[list[int], list[int]], watch: bool = False) -> _Trial:
-        prompt, decoy = prompts
+    def trial(length: int, watch: bool = False) -> Sample:
+        prompt, decoy = draw_prompts(decode, length)
 
         def disaggregate(told: list[int]) -> tuple[Answer, dict[str, Any]]:
             params = prefill.prefill(prompt, name := new_name())
@@ -85,47 +64,40 @@ def prove(
                 held.append(prefill.metrics().get(_USAGE, 0))
             return decode.answer(told, name, params), params
 
-        own = decode.answer(prompt, new_name())
         split, params = disaggregate(prompt)
-        decoyed = None
+        own = decode.answer(prompt, new_name())
+        noise = measure_noise(decode, prompt, own, prefill.answer(prompt, new_name()))
+        # A pair that checks prompts would see through a decoy.
         if not params.get("remote_input_proof"):
             control, (misled, _) = decode.answer(decoy, new_name()), disaggregate(decoy)
-            decoyed = _Decoy(
-                distance(own, misled), distance(own, control), distance(control, misled)
-            )
-        offered = params.get("remote_num_tokens")
-        offered = offered if isinstance(offered, int) else len(prompt)
-        return _Trial(len(prompt), offered, distance(own, split), decoyed)
+            apart = distance(own, misled), distance(own, control)
+            decoys.append(_Decoy(*apart, distance(control, misled)))
+        count = params.get("remote_num_tokens")
+        offered.append(count if isinstance(count, int) else len(prompt))
+        return Sample(len(prompt), distance(own, split), noise)
 
     try:
         report("Sending one prompt")
-        trials = [trial(first, watch=True)]
-        report("Sending longer prompts together")
-        start = time.monotonic()
-        with ThreadPoolExecutor(len(others)) as pool:
-            trials += pool.map(trial, others)
-        length, so_far = min(LONG_PROMPT, room), sum(t.length for t in trials[1:])
-        expected = (time.monotonic() - start) * length / so_far
-        if length > so_far and 2 * expected < decode.seconds_left - RELEASE_SECONDS:
-            report("Sending a long prompt")
-            trials.append(trial(draw_prompts(decode, length)))
+        judge.samples.append(trial(first, watch=True))
+        load = [*itertools.islice(itertools.cycle(lengths), plan.load)]
+        for together in filter(None, [others, load]):
+            report(f"Sending {len(together)} prompts together")
+            with ThreadPoolExecutor(len(together)) as pool:
+                judge.samples += pool.map(trial, together)
+        judge.confirm(trial)
     except StagewiseError as error:
         return [unanswered(error)]
-    if decoys := [trial.decoy for trial in trials if trial.decoy]:
-        transfer = _judge_decoys(decoys, tolerance)
-    elif any(trial.split > tolerance for trial in trials):
+    if decoys:
+        transfer = _judge_decoys(decoys, judge)
+    elif judge.is_wrong:
         transfer = Check("transfer", FAIL, _WRONG_KV)
     else:
         # It computes each prompt's last token itself.
-        least = sum(trial.offered - 1 for trial in trials)
+        least = sum(offered) - len(offered)
         transfer = at_decode.judge_received("transfer", "decoder", least, _RECOMPUTED)
-    worst, longest = max(t.split for t in trials), max(t.length for t in trials)
     report("Waiting for the prefill engine's blocks")
-    return [
-        judge_answers(worst, longest, tolerance, "decoder"),
-        transfer,
-        _judge_release(prefill, at_prefill, max(held)),
-    ]
+    release = _judge_release(prefill, at_prefill, max(held))
+    return [judge.verdict("decoder"), transfer, release]
 
 
 def _nudge(server: Server) -> None:
@@ -133,12 +105,12 @@ def _nudge(server: Server) -> None:
     server.answer([100], new_name(), length=1)
 
 
-def _judge_decoys(decoys: list[_Decoy], tolerance: float) -> Check:
+def _judge_decoys(decoys: list[_Decoy], judge: Judge) -> Check:
     # A decoy tells something only if its own answer is not the prompt's.
-    telling = [decoy for decoy in decoys if decoy.control > 2 * tolerance]
-    if any(decoy.recomputed <= tolerance for decoy in telling):
+    telling = [decoy for decoy in decoys if decoy.control > 2 * judge.limit]
+    if any(decoy.recomputed <= judge.limit for decoy in telling):
         return Check("transfer", FAIL, _RECOMPUTED)
-    if any(decoy.misled > tolerance for decoy in decoys):
+    if judge.is_wrong or median(decoy.misled for decoy in decoys) > judge.limit:
         return Check("transfer", FAIL, _WRONG_KV)
     if not telling:
         detail = "The model answers the decoys as it does the prompts. Run it again."

@@ -2,7 +2,8 @@
 
 No prompt can be kept from being split, but a decoder does compute the KV of what
 it generates. So it first writes a text from one token. A start of that text, sent
-as a prompt, must then give the odds that the decoder had at that place.
+as a prompt, must then give the odds that the decoder had at that place. The shortest
+starts move next to no KV, so they show the engines' noise.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,25 +12,20 @@ from statistics import fmean
 
 from stagewise.errors import StagewiseError
 from stagewise.verify.answers import Answer, distance
-from stagewise.verify.checks import (
-    FAIL,
-    PASS,
-    UNKNOWN,
-    Check,
-    judge_answers,
-    unanswered,
-)
-from stagewise.verify.prompts import KEPT_TOKENS, PROMPT_LENGTHS, draw_prompts, new_name
+from stagewise.verify.checks import FAIL, PASS, UNKNOWN, Check, unanswered
+from stagewise.verify.noise import Judge, Sample
+from stagewise.verify.plan import MEDIUM, SHORT, Plan
+from stagewise.verify.prompts import KEPT_TOKENS, draw_prompts, new_name
 from stagewise.verify.server import NEW_TOKENS, Server
 
 
 def prove_router(
-    router: Server, tolerance: float, report: Callable[[str], None]
+    router: Server, plan: Plan, report: Callable[[str], None]
 ) -> list[Check]:
     """Only a prompt's first step can be compared, so each length stands for several."""
-    room = router.max_length - NEW_TOKENS
-    ends = sorted({min(length, room) for length in PROMPT_LENGTHS})
-    runs = [range(end - NEW_TOKENS + 1, end + 1) for end in ends]
+    ends = plan.choose_lengths(router, usual=[SHORT, 100, MEDIUM])
+    judge = Judge(plan.tolerance)
+    received: list[list[bool | None]] = []
 
     def trial(length: int) -> tuple[float, bool | None]:
         answer = router.answer(text[:length], new_name(), length=1)
@@ -40,20 +36,25 @@ def prove_router(
             None if count is None else count >= length - KEPT_TOKENS,
         )
 
+    def run(end: int) -> Sample:
+        lengths = range(max(end - NEW_TOKENS, 1) + 1, end + 1)
+        repeats = max(1, -(-plan.load // len(lengths)))
+        with ThreadPoolExecutor(len(lengths) * repeats) as pool:
+            errors, counts = zip(*pool.map(trial, [*lengths] * repeats))
+        received.append([*counts[: len(lengths)]])
+        return Sample(end, fmean(errors), noise)
+
     try:
         report("Having a decoder write a text")
-        words, _ = draw_prompts(router, ends[0])
+        words, _ = draw_prompts(router, SHORT)
         text, own = router.write(sorted(set(words)), ends[-1], new_name())
-        report("Sending prompts one at a time")
-        trials = [[*map(trial, runs[0])]]
+        report("Sending short prompts one at a time")
+        noise = [trial(length)[0] for length in range(2, 2 + NEW_TOKENS)]
         report("Sending longer prompts together")
-        with ThreadPoolExecutor(NEW_TOKENS) as pool:
-            trials += ([*pool.map(trial, run)] for run in runs[1:])
+        judge.samples += map(run, ends)
     except StagewiseError as error:
         return [unanswered(error)]
-    worst = max(fmean(apart for apart, _ in run) for run in trials)
-    answers = judge_answers(worst, ends[-1], tolerance, "decoder")
-    return [answers, _judge_transfer([[got for _, got in run] for run in trials])]
+    return [judge.verdict("decoder"), _judge_transfer(received)]
 
 
 def _judge_transfer(runs: Sequence[Sequence[bool | None]]) -> Check:

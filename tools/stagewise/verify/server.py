@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from stagewise.errors import StagewiseError
 from stagewise.verify.answers import LISTED, Answer
@@ -47,6 +48,7 @@ class Server:
             f"the {role}{'' if self._is_router else ' engine'} at {self.address}"
         )
         self._client = httpx.Client(
+            limits=httpx.Limits(max_connections=None),
             base_url=address.copy_with(
                 path=address.path.rstrip("/").removesuffix("/v1")
             ),
@@ -120,12 +122,28 @@ class Server:
         )
         try:
             answer = Answer.of(reply)
-            text = [
-                int(answer.tokens[i].removeprefix("token_id:")) for i in range(length)
-            ]
+            text = [self.token_id(answer.tokens[i]) for i in range(length)]
         except (LookupError, TypeError, ValueError):
             raise self._not_vllm("its completion") from None
         return tokens[:1] + text, answer
+
+    def token_id(self, token: str) -> int:
+        """Of a token in one of its answers."""
+        try:
+            return int(token.removeprefix("token_id:"))
+        except ValueError:
+            raise self._not_vllm("its completion") from None
+
+    def spans(self) -> dict[str, int]:
+        """The tokens in its `block`, and in any `step`, `window` and so on."""
+        found = {}
+        for sample in self._samples():
+            if sample.name == "vllm:kv_span_tokens" and 0 < sample.value < 1e9:
+                found[sample.labels.get("span", "")] = int(sample.value)
+            elif sample.name == "vllm:cache_config_info":
+                size = sample.labels.get("block_size", "")
+                found["block"] = int(size) if size.isdecimal() else 0
+        return found
 
     def patch_set(self) -> str | None:
         """The digest of its patches, if it publishes one."""
@@ -138,17 +156,19 @@ class Server:
         One that has a `source` or a `digest` is also given for each, as `NAME VALUE`.
         """
         totals: dict[str, float] = {}
-        try:
-            for family in text_string_to_metric_families(
-                self._call("GET", "/metrics").text
-            ):
-                for sample in family.samples:
-                    label = sample.labels.get("source") or sample.labels.get("digest")
-                    for name in (sample.name, f"{sample.name} {label}"):
-                        totals[name] = totals.get(name, 0) + sample.value
-        except (Refused, ValueError):
-            return {}
+        for sample in self._samples():
+            label = sample.labels.get("source") or sample.labels.get("digest")
+            for name in (sample.name, f"{sample.name} {label}"):
+                totals[name] = totals.get(name, 0) + sample.value
         return totals
+
+    def _samples(self) -> list[Sample]:
+        try:
+            text = self._call("GET", "/metrics").text
+            families = text_string_to_metric_families(text)
+            return [sample for family in families for sample in family.samples]
+        except (Refused, ValueError):
+            return []
 
     def _complete(self, prompt: list[int], name: str, length: int, **more: Any) -> Any:
         body = {

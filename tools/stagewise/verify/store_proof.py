@@ -2,15 +2,19 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from stagewise.errors import StagewiseError
 from stagewise.verify.answers import distance
-from stagewise.verify.checks import Check, Watch, judge_answers, unanswered
-from stagewise.verify.prompts import LONG_PROMPT, draw_prompts, new_name
-from stagewise.verify.server import NEW_TOKENS, Server
+from stagewise.verify.checks import Check, Watch, unanswered
+from stagewise.verify.noise import Judge, Sample, measure_noise
+from stagewise.verify.plan import Plan
+from stagewise.verify.prompts import draw_prompts, new_name
+from stagewise.verify.server import Server
 
 STORE_SECONDS = 10
 _QUIET_SECONDS = 1
+_LEAST = 2500
 _STORED = "vllm:aibrix_chunks_stored_total"
 _NO_HIT = (
     "The reader computed a prompt that the writer had answered. Check that both have "
@@ -20,26 +24,40 @@ _NO_HIT = (
 
 
 def prove_store(
-    writer: Server, reader: Server, tolerance: float, report: Callable[[str], None]
+    writer: Server, reader: Server, plan: Plan, report: Callable[[str], None]
 ) -> list[Check]:
     """The reader has never seen the prompt's salt, so only the store can have it."""
-    length = min(LONG_PROMPT + NEW_TOKENS, writer.max_length, reader.max_length)
-    prompt, _ = draw_prompts(reader, length - NEW_TOKENS)
+    # A store keeps whole chunks, so a short prompt would show nothing.
+    longest = max(_LEAST, *plan.choose_lengths(writer, reader))
+    lengths = plan.choose_lengths(writer, reader, usual=[longest])
+    judge = Judge(plan.tolerance)
+
+    def store(length: int) -> Callable[[], Sample]:
+        """Returns what has the reader load the prompt."""
+        (prompt, _), name = draw_prompts(reader, length), new_name()
+        writers, own = writer.answer(prompt, name), reader.answer(prompt, new_name())
+        noise = measure_noise(reader, prompt, own, writers)
+        return lambda: Sample(length, distance(own, reader.answer(prompt, name)), noise)
+
+    def trials(together: list[int]) -> tuple[list[Sample], Check]:
+        with ThreadPoolExecutor(len(together)) as pool:
+            report("Sending prompts to the writer")
+            stored = writer.metrics().get(_STORED, 0)
+            loads = [*pool.map(store, together)]
+            _wait_for_store(writer, stored)
+            report("Sending them to the reader")
+            watch = Watch(reader)
+            samples = [*pool.map(lambda load: load(), loads)]
+        return samples, watch.judge_received("store", "reader", 1, _NO_HIT)
+
     try:
-        report("Sending a prompt to the writer")
-        stored = writer.metrics().get(_STORED, 0)
-        writer.answer(prompt, name := new_name(), length=1)
-        report("Sending it to the reader")
-        own = reader.answer(prompt, new_name())
-        _wait_for_store(writer, stored)
-        watch = Watch(reader)
-        loaded = reader.answer(prompt, name)
+        judge.samples, hit = trials(
+            lengths + [lengths[-1]] * (plan.load - len(lengths))
+        )
+        judge.confirm(lambda length: trials([length])[0][0])
     except StagewiseError as error:
         return [unanswered(error)]
-    return [
-        judge_answers(distance(own, loaded), len(prompt), tolerance, "reader"),
-        watch.judge_received("store", "reader", 1, _NO_HIT),
-    ]
+    return [judge.verdict("reader"), hit]
 
 
 def _wait_for_store(writer: Server, before: float) -> None:
