@@ -23,7 +23,7 @@ WAITING := $(patsubst %,tests/connector/test_%.py,\
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
 	test-engines test-infinistore test-upstream test-packaging test-series \
 	test-benchmarks test-0.35.0 test-0.10.2 bench families testbed edit export lock release test-families system \
-	test-gpu gpu-bundle
+	test-cuda test-gpu gpu-bundle gpu-rehearsal coverage
 
 help: ## list the targets
 	@sed -n 's/^\([a-z0-9.-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -47,7 +47,7 @@ quick: $(TOOLS) ## the checks for an edit loop, in about 30 seconds
 		tools=$$?; wait $$connector && exit $$tools
 
 TIERS := lint test-tools test-connector test-families test-upstream test-packaging \
-	test-engines test-series test-benchmarks test-0.35.0 test-0.10.2
+	test-engines test-cuda test-series test-benchmarks test-0.35.0 test-0.10.2
 
 test: system $(TIERS) ## what CI runs
 
@@ -85,6 +85,9 @@ test-engines: $(TOOLS) ## full engines against transformers
 	$(TESTBED) python
 	$(TESTBED) run pytest -v -m '$(MARKS)' tests/engines
 
+test-cuda: $(TOOLS) ## full engines that run vLLM's CUDA code, on a fake CUDA
+	$(TESTBED) run pytest -v -m '$(MARKS)' tests/cuda
+
 test-infinistore: $(TOOLS) ## the store against real InfiniStore and Redis
 	$(TESTBED) guest
 	$(TESTBED) run pytest -v tests/infinistore
@@ -96,6 +99,13 @@ test-gpu: $(if $(BUNDLE),,$(TOOLS)) ## real engines on this machine's GPU; BUNDL
 
 gpu-bundle: $(TOOLS) ## pack what test-gpu needs on a Hopper machine with no network
 	$(TESTBED) gpu-bundle dist/gpu-bundle.tar.xz
+
+gpu-rehearsal: gpu-bundle ## run that bundle on the fake CUDA, in a fresh environment
+	$(TESTBED) gpu-rehearsal dist/gpu-bundle.tar.xz $(GPU_ARGS)
+
+COVER := test-connector test-families test-upstream test-engines test-cuda
+coverage: $(TOOLS) ## list our lines that no test executes; COVER='test-connector' picks tiers
+	$(TESTBED) coverage $(if $(ADD),--add) $(COVER)
 
 test-upstream: $(TOOLS) ## vLLM's own tests
 	$(BIN)/pytest -q -m '$(MARKS)' tests/upstream

@@ -8,6 +8,7 @@ from stagewise.errors import StagewiseError
 from testbed import (
     cuda,
     guest_files,
+    line_coverage,
     overlay_types,
     patch_index,
     provision,
@@ -17,7 +18,7 @@ from testbed import (
     trees,
 )
 from testbed.cache import SetupError
-from testbed.gpu import bundle
+from testbed.gpu import bundle, rehearsal
 
 
 def _run(args):
@@ -64,6 +65,14 @@ def main():
     pack = commands.add_parser("gpu-bundle", help="pack what `make test-gpu` needs")
     pack.add_argument("file", type=Path)
     pack.set_defaults(action=lambda args: bundle.build(args.file))
+    play = commands.add_parser("gpu-rehearsal", help="run a bundle on the fake CUDA")
+    play.add_argument("file", type=Path)
+    play.add_argument("args", nargs=argparse.REMAINDER)
+    play.set_defaults(action=lambda args: rehearsal.run(args.file, args.args))
+    lines = commands.add_parser("coverage", help="list the lines that no test executes")
+    lines.add_argument("--add", action="store_true", help="to the last run's lines")
+    lines.add_argument("targets", nargs="+")
+    lines.set_defaults(action=lambda args: line_coverage.run(args.targets, args.add))
     for name, description, action in [
         ("demo", "serve a model as prefill and decode", _demo),
         (

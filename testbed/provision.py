@@ -183,6 +183,17 @@ def bench_packages():
     return cached("bench", inputs, build, "Installing Mooncake and matplotlib")
 
 
+def coverage_package():
+    """A folder for the import path, with the tools' release of coverage.py."""
+    tools = CHECKOUT / "requirements" / "dev.txt"
+
+    def build(folder):
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", environment()]
+        uv(*install, "--target", folder, "--constraint", tools, "coverage")
+
+    return cached("coverage", [tools], build)
+
+
 def triton(python=sys.executable):
     """A folder for the import path. In the environment it would change the kernels."""
     requirements = CHECKOUT / "requirements" / "triton.txt"
@@ -224,6 +235,8 @@ def lock():
     for name in ("router", "pre-commit"):
         options = ["--universal", "--python-version=3.11", f"{name}.in"]
         _compile(*options, "-o", f"{name}.txt")
+    machine = ["--python-platform=linux", "--python-version=3.12", "gpu-machine.in"]
+    _compile(*machine, "-o", "gpu-machine.txt")
     bench = ["--universal", "--python-version=3.11", "bench.in", "-c", REQUIREMENTS]
     _compile(*bench, "-o", "bench.txt")
     store = ["--python-platform=linux", "--python-version=3.12", "store.in"]

@@ -48,10 +48,7 @@ def variables() -> dict[str, str]:
         "LD_PRELOAD": str(library()),
         "TRITON_INTERPRET": "1",
         "TORCHDYNAMO_DISABLE": "1",
-        # UCX would hook the allocators of a real CUDA.
-        "UCX_MEM_EVENTS": "n",
-        # Neither library has a stand-in.
-        "VLLM_USE_DEEP_GEMM": "0",
+        # FlashInfer is not installed.
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
     }
 

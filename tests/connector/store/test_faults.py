@@ -11,6 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from stagewise_testbed import fake_cuda
 from testbed import store
 from testbed.sim.engine import run_until
 from testbed.sim.model import answer
@@ -245,6 +246,18 @@ def test_clients_that_crash_are_replaced(start):
 
 
 @pytest.mark.matrix
+def test_a_long_step_does_not_use_up_a_stores_time(start, monkeypatch):
+    """On a GPU, the copy to the host waits for the step that is running."""
+    engine = start("1x1", extra={"kv_transfer_timeout": 2})
+    done, step_ends = fake_cuda.Stream.done, time.monotonic() + 3
+    monkeypatch.setattr(
+        fake_cuda.Stream, "done", lambda own: time.monotonic() > step_ends and done(own)
+    )
+    engine.serve(prompt := new_prompt(2 * CHUNK + 1))
+    assert engine.count("chunks_stored") == 2
+    assert engine.serve(prompt) == 2 * CHUNK
+
+
 def test_a_slow_load_ends_at_the_deadline(start):
     prompt = new_prompt(LENGTH)
     start("1x1").serve(prompt)

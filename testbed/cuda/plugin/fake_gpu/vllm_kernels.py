@@ -11,7 +11,7 @@ from torch.nn import functional
 from fake_gpu.launching import CPU, bytes_at, cuda, kernel, override, stream
 from vllm.distributed.device_communicators.custom_all_reduce import CustomAllreduce
 from vllm.platforms import current_platform
-from vllm.v1.attention.backends import triton_attn
+from vllm.v1.attention.backends import flash_attn, triton_attn
 from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
 from vllm.v1.worker import gpu_worker
 
@@ -47,6 +47,15 @@ def vocab_parallel_embedding(
     is_here = (first <= ids) & (ids < end)
     out.zero_()
     out[is_here] = weight[ids[is_here] - first]
+
+
+def reshape_and_cache_flash(
+    k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *form: Any
+) -> None:
+    assert not form[0].startswith("fp8"), "FP8 has no stand-in"
+    (rows,) = (slots >= 0).nonzero(as_tuple=True)
+    places = slots[rows] // keys.shape[1], slots[rows] % keys.shape[1]
+    keys[places], values[places] = k[rows], v[rows]
 
 
 @kernel
@@ -113,7 +122,9 @@ def install() -> None:
         vocab_parallel_embedding,
     ):
         override(f"_C::{function.__name__}", kernel(function))
-    triton_attn.unified_attention = _attend
+    override("_C_cache_ops::reshape_and_cache_flash", kernel(reshape_and_cache_flash))
+    triton_attn.unified_attention = flash_attn.flash_attn_varlen_func = _attend
+    flash_attn.get_scheduler_metadata = lambda *_, **__: None
     CustomAllreduce._all_reduce_chunk = _all_reduce
     # These need kernels in their compiled form.
     type(current_platform).is_arch_support_pdl = classmethod(lambda _: False)

@@ -45,6 +45,7 @@ class _Job:
     """Its pieces wait, are with the store or are being copied, until all are gone."""
 
     is_load: bool
+    seconds: float
     deadline: float
     waiting: deque[_Piece]
     num_bytes: int
@@ -155,7 +156,8 @@ class AIBrixWorker(OffloadingWorker):
         pieces = deque(self._pieces(device, spec))
         seconds = min(self._seconds * (len(pieces) + 1), self._max_seconds)
         size = int(device.sizes.sum())
-        job = _Job(is_load, time.monotonic() + seconds, pieces, size, spec.draft)
+        deadline = time.monotonic() + seconds
+        job = _Job(is_load, seconds, deadline, pieces, size, spec.draft)
         for piece in list(pieces):
             if piece.chunk.slot is not None and self._is_unsafe(piece.chunk.slot):
                 self._tally.add(metrics.ERRORS, COPY)
@@ -213,6 +215,9 @@ class AIBrixWorker(OffloadingWorker):
 
     def _end_copy(self, job: _Job, pieces: list[_Piece], copy: TransferResult) -> None:
         job.fatal |= copy.fatal
+        if not job.is_load:
+            # The copy has waited for the model's step, which is no delay of the store.
+            job.deadline = time.monotonic() + job.seconds
         if not copy.success:
             self._tally.add(metrics.ERRORS, COPY)
             self._fail(job, pieces[0], COPY)
