@@ -72,10 +72,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--load",
-        type=_count(1, 1000),
+        # Each takes a socket, and a process often may have only 1,024.
+        type=_count(1, 500),
         default=0,
         metavar="PROMPTS",
-        help="also send so many prompts at once, up to 1000",
+        help="also send so many prompts at once, up to 500",
     )
     parser.add_argument(
         "--timeout",

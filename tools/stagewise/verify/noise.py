@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median_high
 
 from stagewise.verify.answers import Answer, distance
 from stagewise.verify.checks import FAIL, PASS, Check
@@ -13,7 +13,7 @@ from stagewise.verify.server import NEW_TOKENS, Server
 _MARGIN, _FINEST = 2, 1e-3
 # One answer fails by itself at so many times the limit. Others are tried again.
 _GROSS = 5
-# Engines that usually differ by more than this do not compute the same thing.
+# No rounding explains more. Engines that differ by more compute different things.
 _DISAGREEMENT = 0.5
 
 
@@ -56,43 +56,65 @@ class Judge:
     @property
     def limit(self) -> float:
         """The largest distance that rounding explains."""
-        return self._tolerance or max(_FINEST, _MARGIN * max(self._noise))
+        measured = max(_FINEST, _MARGIN * max(self._noise))
+        return self._tolerance or min(measured, _DISAGREEMENT)
 
     @property
     def is_wrong(self) -> bool:
         """Whether the KV that moved has changed an answer."""
         return self._worst()[0] > self.limit
 
+    def _by_length(self) -> dict[int, list[Sample]]:
+        found: dict[int, list[Sample]] = {}
+        for sample in self.samples:
+            found.setdefault(sample.length, []).append(sample)
+        return found
+
     def _worst(self) -> tuple[float, int]:
         """The largest error that counts, and the length of its prompt."""
-        errors: dict[int, list[float]] = {}
-        for sample in self.samples:
-            errors.setdefault(sample.length, []).append(sample.error)
-        gross = self._tolerance or _GROSS * self.limit
-        return max(
-            (max(each) if max(each) > gross else median(each), length)
-            for length, each in errors.items()
-        )
+
+        def counted(samples: list[Sample]) -> float:
+            errors = sorted((sample.error for sample in samples), reverse=True)
+            if len(errors) == 1 or errors[0] > (self._tolerance or _GROSS * self.limit):
+                return errors[0]
+            # One error, or one in twenty, may be an outlier of the noise.
+            return errors[max(1, len(errors) // 20)]
+
+        return max((counted(each), n) for n, each in self._by_length().items())
+
+    def _noisiest(self) -> tuple[float, int]:
+        """The noise that two thirds of one length's prompts reach, and that length."""
+
+        def usual(samples: list[Sample]) -> float:
+            noise = sorted(median_high(sample.noise) for sample in samples)
+            return noise[(len(noise) - 1) // 3]
+
+        return max((usual(each), n) for n, each in self._by_length().items())
 
     def confirm(self, draw: Callable[[int], Sample]) -> None:
         """Noise has outliers, but a fault shows in other prompts of the same length."""
         tried: set[int] = set()
         while not self._tolerance:
-            error, length = self._worst()
-            if length in tried or not self.limit < error <= _GROSS * self.limit:
+            noise, length = self._noisiest()
+            if noise <= _DISAGREEMENT:
+                error, length = self._worst()
+                if not self.limit < error <= _GROSS * self.limit:
+                    return
+            if length in tried:
                 return
             tried.add(length)
             self.samples += draw(length), draw(length)
 
     def verdict(self, whose: str) -> Check:
         """`whose` answers are the reference."""
-        noisy = (max(each.noise) for each in self.samples if each.noise)
-        if not self._tolerance and (usual := median(noisy)) > _DISAGREEMENT:
+        usual, length = self._noisiest()
+        if not self._tolerance and usual > _DISAGREEMENT:
             return Check(
                 "answers",
                 FAIL,
-                f"The engines' logprobs differ by {usual:.2g} even on prompts that "
-                "should only show their rounding. Give both the same model and dtype.",
+                f"At {length} tokens, the engines' logprobs differ by {usual:.2g} "
+                "where they should only show their rounding. Give both the same model, "
+                "dtype and attention backend.",
             )
         (error, length), limit = self._worst(), f"the limit is {self.limit:.2g}"
         if not self._tolerance:

@@ -35,12 +35,14 @@ class Plan:
                 f"{shortest.name} takes at most {shortest.max_length} tokens with the "
                 f"answer. Give --length at most {room}.",
             )
-        wanted = {*usual} or {SHORT, MEDIUM}.union(*map(_crossing, servers))
+        crossing = (_crossing(server, room) for server in servers)
+        wanted = {*usual} or {SHORT, MEDIUM}.union(*crossing)
         return sorted({min(length, room) for length in wanted}.union(self.lengths))
 
 
-def _crossing(server: Server) -> set[int]:
-    spans = server.spans()
+def _crossing(server: Server, room: int) -> set[int]:
+    # A span that no prompt can cross would only make the longest prompt slow.
+    spans = {name: size for name, size in server.spans().items() if size < room}
     block = spans.pop("block", 0)
     # The last block is full in one prompt, and partly filled in the other.
     lengths = {2 * block, 2 * block + block // 2} if block else set()

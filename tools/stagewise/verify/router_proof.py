@@ -36,13 +36,15 @@ def prove_router(
             None if count is None else count >= length - KEPT_TOKENS,
         )
 
-    def run(end: int) -> Sample:
+    def run(end: int) -> None:
         lengths = range(max(end - NEW_TOKENS, 1) + 1, end + 1)
         repeats = max(1, -(-plan.load // len(lengths)))
         with ThreadPoolExecutor(len(lengths) * repeats) as pool:
-            errors, counts = zip(*pool.map(trial, [*lengths] * repeats))
-        received.append([*counts[: len(lengths)]])
-        return Sample(end, fmean(errors), noise)
+            results = [*pool.map(trial, [*lengths] * repeats)]
+        for start in range(0, len(results), len(lengths)):
+            errors, counts = zip(*results[start : start + len(lengths)])
+            received.append([*counts])
+            judge.samples.append(Sample(end, fmean(errors), noise))
 
     try:
         report("Having a decoder write a text")
@@ -51,7 +53,8 @@ def prove_router(
         report("Sending short prompts one at a time")
         noise = [trial(length)[0] for length in range(2, 2 + NEW_TOKENS)]
         report("Sending longer prompts together")
-        judge.samples += map(run, ends)
+        for end in ends:
+            run(end)
     except StagewiseError as error:
         return [unanswered(error)]
     return [judge.verdict("decoder"), _judge_transfer(received)]

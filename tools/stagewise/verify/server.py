@@ -48,7 +48,7 @@ class Server:
             f"the {role}{'' if self._is_router else ' engine'} at {self.address}"
         )
         self._client = httpx.Client(
-            limits=httpx.Limits(max_connections=None),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
             base_url=address.copy_with(
                 path=address.path.rstrip("/").removesuffix("/v1")
             ),

@@ -48,7 +48,10 @@ def prove_store(
             report("Sending them to the reader")
             watch = Watch(reader)
             samples = [*pool.map(lambda load: load(), loads)]
-        return samples, watch.judge_received("store", "reader", 1, _NO_HIT)
+        # Whole chunks make up more than half of a prompt that has any.
+        *_, last = together
+        least = (together.count(last) - 1) * last // 2 + 1
+        return samples, watch.judge_received("store", "reader", least, _NO_HIT)
 
     try:
         judge.samples, hit = trials(

@@ -3,6 +3,7 @@
 """The lengths that a test of an engine's KV has to go beyond."""
 
 from vllm.config import VllmConfig
+from vllm.transformers_utils.deepseek_v4_utils import get_compress_ratios
 
 # DeepSeek V4's indexer chooses among entries that each stand for so many tokens.
 _COMPRESSED = 4
@@ -21,7 +22,7 @@ def kv_spans(vllm_config: VllmConfig) -> dict[str, int]:
         value = getattr(config, name, None)
         return value if isinstance(value, int) else 0
 
-    ratio = _COMPRESSED if getattr(config, "compress_ratios", None) else 1
+    ratio = _COMPRESSED if get_compress_ratios(config) else 1
     spans = {
         "step": vllm_config.scheduler_config.max_num_batched_tokens,
         "window": size("sliding_window"),
