@@ -55,7 +55,7 @@ system:
 	@.ci/packages
 
 test-full: system $(TOOLS) ## the same, with the slow matrices and InfiniStore; it resumes
-	$(TESTBED) tiers $(TIERS) test-infinistore
+	$(TESTBED) tiers $(TIERS) test-infinistore gpu-rehearsal
 
 lint: $(TOOLS) ## ruff, and mypy with the real vLLM for overlay/
 	$(BIN)/ruff check

@@ -2,6 +2,7 @@
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """A worker's slots of host memory, and the copies between them and the device."""
 
+import ctypes
 import itertools
 import mmap
 import os
@@ -36,6 +37,14 @@ class Span(NamedTuple):
     skip: int
 
 
+def _memory_file() -> int:
+    # A Python that was built for an old glibc, as conda's is, lacks os.memfd_create.
+    libc, close_on_exec = ctypes.CDLL(None, use_errno=True), 1
+    if (fd := libc.memfd_create(b"vllm_aibrix_slots", close_on_exec)) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return fd
+
+
 class HostMemory:
     """Shared with the store's client, by a file that does not need /dev/shm."""
 
@@ -47,7 +56,7 @@ class HostMemory:
                 f"{current_platform.device_type} device. It needs CUDA, ROCm or XPU."
             )
         size = num_slots * pages.slot_bytes
-        self.fd = os.memfd_create("vllm_aibrix_slots")
+        self.fd = _memory_file()
         os.ftruncate(self.fd, size)
         self._memory = torch.frombuffer(mmap.mmap(self.fd, size), dtype=torch.int8)
         self._pinned = PIN_MEMORY and self._runtime.register_host(
