@@ -57,7 +57,7 @@ TRIALS = {
     "mamba": Trial("pull", ["1x1", "1x2"], "nemotron-h"),
     "mla": Trial("pull", ["1x1", "1x2"], "mla"),
     "window": Trial("push", ["1x1", "1x2 --block-size=32"], "gemma2"),
-    "store": Trial("store", ["1x2", f"2x1 {_TRITON}"]),
+    "store": Trial("store", ["1x2", "2x1"]),
     "float32-tcp": Trial(
         "pull",
         ["1x1 --block-size=32", "1x2 --block-size=48"],
@@ -91,7 +91,7 @@ def _start(trial: Trial, text: str, judge: Judge, logs: Path, args, env) -> Engi
 def _describe(engine: Engine) -> str:
     """What the engine says that it runs."""
     log = engine.log
-    backends = set(re.findall(r"Using (?:AttentionBackendEnum\.)?([A-Z_]{6,}) ", log))
+    backends = set(re.findall(r"\| +\d+ \| ([A-Z_\d]+) +\|", log))
     facts = [
         *sorted(backends),
         f"blocks of {engine.samples('cache_config_info')[0].labels['block_size']}",
