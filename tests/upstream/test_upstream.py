@@ -34,6 +34,8 @@ def outcomes(tmp_path_factory, pytestconfig):
 def test_every_test_file_that_we_patch_is_run():
     changed = {c.path for patch in trees.series().patches for c in patch.diffs}
     tests = {path for path in changed if path.rpartition("/")[2].startswith("test_")}
+    # Upstream's sweeps of accuracy need two GPUs.
+    tests = {path for path in tests if "/nixl_integration/" not in path}
     assert tests and tests <= set(runner.SUITES)
 
 
