@@ -51,10 +51,11 @@ def _machine() -> Iterator[str]:
 
 def _writers(logs: Path) -> Iterator[str]:
     """In a process of its own, as a kernel's fault would spoil this one."""
-    command = [sys.executable, "-m", "testbed.gpu.writers", logs / "found.txt"]
+    (found := logs / "found.txt").touch()
+    command = [sys.executable, "-m", "testbed.gpu.writers", found]
     with (logs / "writers.log").open("w") as log:
         status = subprocess.call(command, stdout=log, stderr=log)
-    yield from (logs / "found.txt").read_text().splitlines()
+    yield from found.read_text().splitlines()
     assert not status, f"see {log.name}"
 
 
