@@ -77,6 +77,7 @@ def main() -> None:
                     found = _writers(logs)
                 for line in found:
                     lines[name].append(line)
+                    print(f"{name}: {line}", flush=True)
                 verdict = "pass"
             except Exception as error:
                 (logs / "failure.log").write_text(traceback.format_exc())

@@ -4,7 +4,6 @@ import re
 
 import numpy
 import pytest
-import requests
 
 from testbed import models, pairs, provision
 from testbed.engines import StartError
@@ -59,11 +58,12 @@ def test_ranks_with_unequal_memory_and_a_larger_prefill_pool(launch):
     (block_ids,) = params["remote_block_ids"]
     assert max(block_ids) >= consumer.num_blocks
 
+    # The producer's proof is for other blocks than these, so none of them is read.
     outside = params | {"remote_block_ids": [[*block_ids[1:], producer.num_blocks]]}
     outside.pop("remote_checksum")
-    with pytest.raises(requests.HTTPError, match="500"):
-        consumer.complete(case.prompt, outside)
-    assert f"outside its pool of {producer.num_blocks} blocks" in consumer.log
+    before = consumer.tokens_received
+    assert pairs.is_right(consumer.complete(case.prompt, outside), case)
+    assert consumer.tokens_received == before
     with pairs.receiving(consumer, len(case.prompt) - 1):
         reply = pairs.disaggregate(producer, consumer, case.prompt)
     assert pairs.is_right(reply, case)
