@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
+
 from vllm.v1.metrics.kv_spans import kv_spans
 
 
