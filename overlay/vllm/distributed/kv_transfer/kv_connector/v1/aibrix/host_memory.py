@@ -42,7 +42,7 @@ def _memory_file() -> int:
     libc, close_on_exec = ctypes.CDLL(None, use_errno=True), 1
     if (fd := libc.memfd_create(b"vllm_aibrix_slots", close_on_exec)) < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return fd
+    return int(fd)
 
 
 class HostMemory:
