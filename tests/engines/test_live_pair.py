@@ -158,13 +158,21 @@ def test_a_busy_decoder_is_not_proved(verify, engines):
         assert verify(decode=url) == (3, "pass unknown pass")
 
 
-def test_a_decoder_that_takes_every_prompt_for_another(verify, engines):
+@pytest.mark.parametrize(
+    ("spoiled", "release"),
+    [
+        pytest.param("0{}", "pass", id="salt"),
+        # Whoever forges a proof may be naming another request's blocks.
+        pytest.param("{}0", "fail", id="seal", marks=slow),
+    ],
+)
+def test_a_decoder_that_gets_spoiled_proofs(verify, engines, spoiled, release):
     def spoil(body):
         if params := body["kv_transfer_params"]:
-            params["remote_proof"] += "0"
+            params["remote_proof"] = spoiled.format(params["remote_proof"])
 
     with meddler(engines[1], spoil) as url:
-        assert verify(decode=url) == (1, "pass fail pass")
+        assert verify(decode=url) == (1, f"pass fail {release}")
     assert "recomputed" in verify.report
 
 
