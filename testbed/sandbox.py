@@ -62,13 +62,10 @@ def inherited():
 def environment(tree):
     """The variables under which `python` imports the vLLM in `tree`."""
     path = [tree, provision.plugin(), CHECKOUT / "tools"]
-    measuring = {}
     if "STAGEWISE_COVERAGE" in os.environ:
-        path.append(provision.coverage_package())
-        measuring["PYTEST_PLUGINS"] = "stagewise_testbed.measuring"
+        path += [provision.coverage_package(), CHECKOUT / "testbed/measuring"]
     return {
         **inherited(),
-        **measuring,
         **OFFLINE,
         **ON_A_CPU,
         **_for_the_release(),
