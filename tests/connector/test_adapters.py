@@ -58,6 +58,18 @@ def test_a_request_whose_adapter_is_replaced_under_it_caches_nothing(start, tmp_
     )
 
 
+def test_a_request_whose_adapter_is_removed_under_it_caches_no_more(start, tmp_path):
+    """The workers read the files again for its next step, and they have changed."""
+    engine = start("1x1", role=None, max_num_batched_tokens=BLOCK_SIZE, **LORA)
+    lora, prompt = load(engine, tmp_path, None), new_prompt(WHOLE + 1)
+    reply = engine.submit(prompt, lora_request=lora)
+    engine.step()
+    engine.core.remove_lora(lora.lora_int_id)
+    weights(tmp_path, changed=7)
+    run_until(lambda: reply.finish_reason, engine)
+    assert cached(engine, load(engine, tmp_path, None), prompt) == BLOCK_SIZE
+
+
 def test_files_count_only_when_the_workers_may_read_them_again(engine, tmp_path):
     lora = load(engine, folder := tmp_path / "sql", None)
     cached(engine, lora)

@@ -5,8 +5,10 @@ The simulated KV depends on neither, so these tests look at what was loaded.
 
 import dataclasses
 import functools
+import json
 import typing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -283,3 +285,61 @@ def test_a_reload_from_a_place_that_has_no_name(serving, is_sample_whole):
         engines.assert_serves(new_prompt(100))
     else:
         assert_declined(engines)
+
+
+def test_a_reload_from_the_models_own_path(serving, tmp_path):
+    old, engine = serving(folder="old"), serving()
+    weights(tmp_path / "model", changed=7)
+    engine.core.collective_rpc("reload_weights")
+    assert_declined(Pair(old, engine))
+    Pair(serving(7, "new"), engine).assert_serves(new_prompt(100))
+
+
+def test_an_update_of_weights_whose_memory_cannot_be_sampled(serving, tmp_path):
+    def hide(worker):
+        worker.get_model = Mock(side_effect=NotImplementedError)
+
+    engines = Pair(serving(), serving(prepare=hide))
+    engines.assert_serves(new_prompt(100))
+    engines.consumer.core.collective_rpc("update_weights", args=(1,))
+    assert_declined(engines)
+
+
+def test_files_that_an_index_lists_in_another_folder(serving, tmp_path):
+    def with_shard(version, folder):
+        weights(tmp_path / folder / "shards", version)
+        index = {"weight_map": {"0": "shards/model.safetensors"}}
+        Path(tmp_path, folder, "model.safetensors.index.json").write_text(
+            json.dumps(index)
+        )
+        return serving(folder=folder)
+
+    producer = with_shard(None, "a")
+    Pair(producer, with_shard(None, "b")).assert_serves(new_prompt(100))
+    assert_declined(Pair(producer, with_shard(7, "c")))
+
+
+def test_a_model_on_the_hub_counts_by_its_commit(start, tmp_path):
+    def from_the_hub(revision):
+        model = Checkpoint(weights(tmp_path))
+
+        def adjust(config):
+            config.model_config.model = "org/name"
+            config.model_config.revision = revision
+
+        model.adjust = adjust
+        return start("1x1", model)
+
+    one, same, other = (from_the_hub(40 * digit) for digit in "112")
+    Pair(one, same).assert_serves(new_prompt(100))
+    assert_declined(Pair(one, other))
+    with pytest.raises(ValueError, match='known commit on the Hub. Add "weights_id"'):
+        from_the_hub("main")
+
+
+def test_llama_4s_temperature_tuning_follows_the_length(serving):
+    overrides = {"attn_temperature_tuning": True, "max_position_embeddings": 1 << 16}
+    tuned = functools.partial(serving, hf_overrides=overrides, blocks=1100)
+    producer = tuned(max_model_len=32768)
+    Pair(producer, tuned(max_model_len=512)).assert_serves(new_prompt(100))
+    assert_declined(Pair(producer, tuned(max_model_len=32769)))
