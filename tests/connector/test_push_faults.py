@@ -24,6 +24,24 @@ def test_a_failed_write_is_reported(pair, call, prefill, decode):
     engines.assert_serves(new_prompt(100))
 
 
+def test_an_error_between_the_writes_to_two_ranks(pair, monkeypatch):
+    engines = pair("1x1", "2x1", mode="push", ids=True)
+    engines.assert_serves(new_prompt(10))
+    worker = engines.producer.workers[0].connector.connector_worker
+    write = worker._xfer_blocks
+
+    def write_to_the_first(remote_rank, **others):
+        if remote_rank:
+            raise ValueError("these blocks do not pair")
+        return write(remote_rank=remote_rank, **others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "_xfer_blocks", write_to_the_first)
+        engines.assert_failed(engines.decode(engines.prefill(new_prompt(100))))
+        engines.assert_drained()
+    engines.assert_serves(new_prompt(100))
+
+
 def test_a_failed_handshake_in_reverse_is_reported(pair):
     engines = pair("1x2", "1x2", mode="push")
     scheduler = engines.consumer.scheduler.connector.connector_scheduler
