@@ -16,7 +16,7 @@ import torch
 from testbed.sim.engine import run_until
 from testbed.sim.model import BLOCK_SIZE
 from testbed.sim.pair import Pair, new_prompt
-from tests.connector.store.checkpoints import Checkpoint, weights
+from tests.connector.store.checkpoints import MODEL, Checkpoint, weights
 from vllm.config import VllmConfig
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
@@ -295,7 +295,7 @@ def test_a_reload_from_the_models_own_path(serving, tmp_path):
     Pair(serving(7, "new"), engine).assert_serves(new_prompt(100))
 
 
-def test_an_update_of_weights_whose_memory_cannot_be_sampled(serving, tmp_path):
+def test_an_update_of_weights_whose_memory_cannot_be_sampled(serving):
     def hide(worker):
         worker.get_model = Mock(side_effect=NotImplementedError)
 
@@ -319,9 +319,9 @@ def test_files_that_an_index_lists_in_another_folder(serving, tmp_path):
     assert_declined(Pair(producer, with_shard(7, "c")))
 
 
-def test_a_model_on_the_hub_counts_by_its_commit(start, tmp_path):
+def test_a_model_on_the_hub_counts_by_its_commit(start):
     def from_the_hub(revision):
-        model = Checkpoint(weights(tmp_path))
+        model = Checkpoint(MODEL.folder)
 
         def adjust(config):
             config.model_config.model = "org/name"
