@@ -92,7 +92,7 @@ def test_a_producer_that_drops_that_block_is_not_read(pair):
     as_stock = engines.producer.scheduler.connector.connector_scheduler
     as_stock._last_token_leaves_block = lambda _: False
     prefilled = engines.prefill(new_prompt(WINDOW + BLOCK_SIZE - 1))
-    reply = engines.decode(prefilled, remote_instance_id=None)
+    reply = engines.decode(prefilled, remote_keeps_window=None)
     engines.run_until(lambda: reply.finish_reason)
     assert reply.tokens == answer(reply.prompt, 4)
     engines.assert_released(prefilled)

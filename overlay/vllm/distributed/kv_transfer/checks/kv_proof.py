@@ -174,7 +174,7 @@ class KvProofs:
         )
 
     def _offered(self, request: Request, lengths: Iterable[int]) -> Iterator[bytes]:
-        cut = (request.kv_transfer_params or {}).get("_cut_tokens")
+        cut = request.kv_transfer_facts.cut_tokens
         for length in lengths:
             claims = self._claims(request, length, request.mrope_position_delta)
             yield claims.whole
@@ -210,7 +210,8 @@ class KvProofs:
     def of_registration(self, request: Request, num_tokens: int) -> dict[str, str]:
         """For a push consumer: the fields that say what it accepts."""
         params = request.kv_transfer_params or {}
-        num_tokens = params.get("_proven_tokens", num_tokens)
+        if (proven := request.kv_transfer_facts.proven_tokens) is not None:
+            num_tokens = proven
         claims = self._claims(request, num_tokens, params.get(MROPE_POSITION_DELTA_KEY))
         accepted = [claims.whole, ANY_INPUT]
         if request.must_load and not request.mm_features:
@@ -241,8 +242,9 @@ class KvProofs:
         """Why the KV on offer must not be loaded, or None if it may be.
 
         Args:
-            request: A new request. It is told if it must not compute its prompt.
-            params: Its clean parameters. What is proven is noted in them.
+            request: A new request. It is told what is proven, and if it must not
+                compute its prompt.
+            params: Its clean parameters.
             num_tokens: How many of its tokens are on offer.
             tail: How many of its last tokens this engine computes in any case.
 
@@ -283,14 +285,14 @@ class KvProofs:
             return NO_PROOF
         if self._checks_model and not proves(proof, self._wanted_model(request)):
             return MODEL_MISMATCH
-        params["_proven_tokens"], params["_proven_model"] = num_tokens, self._model
-        if self.checks_input:
-            params["_sealed_proof"] = proof
+        facts = request.kv_transfer_facts
+        facts.proven_tokens, facts.proven_model = num_tokens, self._model
+        facts.sealed_proof = proof if self.checks_input else None
         return None
 
     def has_expired(self, request: Request) -> bool:
         """Whether the weights or the adapter have changed since `judge` said yes."""
-        model = (request.kv_transfer_params or {}).get("_proven_model")
+        model = request.kv_transfer_facts.proven_model
         return model is not None and (
             (self._checks_model and model != self._model)
             or (request.has_private_kv and not request.must_load)

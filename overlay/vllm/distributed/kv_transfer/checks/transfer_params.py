@@ -116,13 +116,12 @@ def cut_to_prompt(
     params["remote_num_tokens"] = num_tokens
 
 
-def failing_params(error: Exception) -> dict[str, Any]:
-    """Parameters that name no peer, and whose load the workers fail with `error`."""
+def params_without_peer() -> dict[str, Any]:
+    """For a load that the workers are only to fail."""
     return {
         "do_remote_prefill": True,
         "remote_block_ids": [[]],
         **dict.fromkeys((*_TEXTS, "remote_port")),
-        "_error": str(error),
     }
 
 
