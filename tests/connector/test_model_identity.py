@@ -101,8 +101,13 @@ def test_another_setting(serving, vllm_log, mode, other):
 
 
 @modes
+def test_one_model_under_two_paths(serving, mode):
+    engines = Pair(serving(mode=mode), serving(folder="copy", mode=mode))
+    engines.assert_serves(new_prompt(100))
+
+
+@modes
 def test_what_does_not_change_kv(serving, mode):
-    """Nor does the path."""
     harmless = {
         "additional_config": {"gdn_prefill_backend": "triton"},
         "block_size": 48,

@@ -12,6 +12,7 @@ OPTIONAL = (
     "remote_checksum",
     "remote_input_proof",
     "remote_instance_id",
+    "remote_keeps_window",
     "remote_num_tokens",
     "remote_proof",
     "remote_registration_generation",

@@ -11,7 +11,12 @@ from testbed.engines import REQUEST_SECONDS
 
 # Beside those of a prefill's reply, the fields that some part of vLLM reads.
 _FIELDS = ["transfer_id", "request_name", "sample_index", "other_prompts"]
-_FIELDS += ["mrope_position_delta", "prompt_token_ids", "kv_checksums", "_other_input"]
+_FIELDS += [
+    "mrope_position_delta",
+    "prompt_token_ids",
+    "kv_checksums",
+    "_p_side_truncated",
+]
 _PLAIN = st.one_of(
     st.sampled_from([None, True, -1, 2**31, 2**63, 10**30, 1.5, 1e308, "", "\ud800"]),
     st.integers(0, 70),

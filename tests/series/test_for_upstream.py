@@ -55,7 +55,7 @@ def test_one_patch_with_only_what_it_requires(stagewise, repository, tmp_path, p
     needed = [
         other.message.subject
         for other in reversed(SERIES.patches)
-        if patch not in SERIES.without([other.name]).patches
+        if patch.name in SERIES.dependents([other.name])
     ]
     assert subjects == needed
 

@@ -37,7 +37,7 @@ def test_a_fix_for_stock_users_stands_alone():
         if patch.message.subject.startswith("[Bugfix]")
         and "Test-Needs" not in patch.message.fields
         and (
-            len(upstream.select(SERIES, [patch.name])) - 1 > 4
+            len(SERIES.requirements([patch.name])) - 1 > 4
             or upstream.added_lines(patch) >= sending.FIX_LINES
         )
     }

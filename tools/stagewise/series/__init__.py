@@ -3,15 +3,21 @@
 import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stagewise.apply.tree import is_runtime_path, is_safe_path
 from stagewise.errors import StagewiseError
 from stagewise.series import diff
+from stagewise.series.subsets import keep_only
 
 FIELDS = ("Bug", "Overlay", "Requires", "Test", "Remove-When")
-_ORDER = (FIELDS[0], "Upstream", *FIELDS[1:-1], "Test-Needs", "Fails-With", FIELDS[-1])
+_ORDER = (
+    *("Bug", "Upstream", "Overlay", "Track", "Requires"),
+    *("Test", "Test-Needs", "Fails-With", "Remove-When"),
+)
+# The parts of the newest series, in their order. Those before "faults" stand alone.
+TRACKS = ("core", "stages", "fixes", "layouts", "faults", "push", "store", "local")
 PATCH_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 _FIELD = re.compile(r"([A-Z][A-Za-z-]*):\s*(.*)")
 
@@ -85,16 +91,15 @@ class Series:
         ]
         return hashlib.sha256(repr((self.version, code)).encode()).hexdigest()[:16]
 
-    def without(self, names: Iterable[str]) -> "Series":
-        """The series less the named patches and all that require them."""
-        dropped = set(names)
+    def dependents(self, names: Iterable[str]) -> set[str]:
+        """The named patches and all that require them."""
+        found = set(names)
         for patch in self.patches:
-            if dropped.intersection(patch.message.items("Requires")):
-                dropped.add(patch.name)
-        kept = tuple(patch for patch in self.patches if patch.name not in dropped)
-        return Series(self.version, kept)
+            if found.intersection(patch.message.items("Requires")):
+                found.add(patch.name)
+        return found
 
-    def only(self, names: Iterable[str]) -> "Series":
+    def requirements(self, names: Iterable[str]) -> set[str]:
         """The named patches and all that they require."""
         known = [patch.name for patch in self.patches]
         wanted = {name.removesuffix(".patch") for name in names}
@@ -107,7 +112,28 @@ class Series:
         for patch in reversed(self.patches):
             if patch.name in wanted:
                 wanted.update(patch.message.items("Requires"))
-        return Series(self.version, tuple(p for p in self.patches if p.name in wanted))
+        return wanted
+
+    def without(self, names: Iterable[str]) -> "Series":
+        """The series less the named patches and all that require them."""
+        return self._subset({p.name for p in self.patches} - self.dependents(names))
+
+    def only(self, names: Iterable[str]) -> "Series":
+        """The series of the named patches and all that they require."""
+        return self._subset(self.requirements(names))
+
+    def _subset(self, kept: set[str]) -> "Series":
+        files: dict[str, dict[str, diff.FileDiff]] = {}
+        for patch in self.patches:
+            for change in patch.diffs:
+                files.setdefault(change.path, {})[patch.name] = change
+        files = {path: keep_only(changes, kept) for path, changes in files.items()}
+        patches = (
+            replace(patch, diffs=tuple(files[c.path][patch.name] for c in patch.diffs))
+            for patch in self.patches
+            if patch.name in kept
+        )
+        return Series(self.version, tuple(patches))
 
 
 def supported_versions(home: Path) -> list[str]:

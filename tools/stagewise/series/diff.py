@@ -17,7 +17,7 @@ _IGNORED_HEADERS = (
     b"new file mode 100644",
     b"deleted file mode 100644",
 )
-_KEEP, _DROP, _ADD = b" ", b"-", b"+"
+KEEP, DROP, ADD = b" ", b"-", b"+"
 
 
 class MalformedDiff(ValueError):
@@ -38,7 +38,7 @@ class Hunk:
 
     def reversed(self) -> "Hunk":
         """The hunk that undoes this one."""
-        swap = {_KEEP: _KEEP, _DROP: _ADD, _ADD: _DROP}
+        swap = {KEEP: KEEP, DROP: ADD, ADD: DROP}
         lines = tuple((swap[marker], line) for marker, line in self.lines)
         return Hunk(self.new_start, self.old_start, lines)
 
@@ -68,10 +68,10 @@ class FileDiff:
         for group in difflib.SequenceMatcher(None, a, b).get_grouped_opcodes():
             lines: list[tuple[bytes, bytes]] = []
             for tag, a_from, a_to, b_from, b_to in group:
-                marker = _KEEP if tag == "equal" else _DROP
+                marker = KEEP if tag == "equal" else DROP
                 lines += ((marker, line) for line in a[a_from:a_to])
                 if tag != "equal":
-                    lines += ((_ADD, line) for line in b[b_from:b_to])
+                    lines += ((ADD, line) for line in b[b_from:b_to])
             hunks.append(Hunk(group[0][1] + 1, group[0][3] + 1, tuple(lines)))
         return cls(path, tuple(hunks), creates=old is None, deletes=new is None)
 
@@ -84,7 +84,7 @@ class FileDiff:
     def counts(self) -> tuple[int, int]:
         """How many lines it adds, and how many it removes."""
         markers = [marker for hunk in self.hunks for marker, _ in hunk.lines]
-        return markers.count(_ADD), markers.count(_DROP)
+        return markers.count(ADD), markers.count(DROP)
 
     def render(self) -> bytes:
         """The diff in git's format, as `parse` reads it."""
@@ -96,7 +96,7 @@ class FileDiff:
         parts = [f"{text}--- {old}\n+++ {new}\n".encode()]
         for hunk in self.hunks:
             spans = []
-            for start, other in [(hunk.old_start, _ADD), (hunk.new_start, _DROP)]:
+            for start, other in [(hunk.old_start, ADD), (hunk.new_start, DROP)]:
                 count = sum(marker != other for marker, _ in hunk.lines)
                 spans.append(f"{start if count else max(start - 1, 0)},{count}")
             parts.append(f"@@ -{spans[0]} +{spans[1]} @@\n".encode())
@@ -128,7 +128,7 @@ class FileDiff:
         keys: list[bytes | None] = [*split_lines(normalize(content))]
         offset = 0
         for hunk in self.hunks:
-            before = [line for marker, line in hunk.lines if marker != _ADD]
+            before = [line for marker, line in hunk.lines if marker != ADD]
             start = _find(hunk, before, keys)
             if start is None:
                 raise Mismatch(
@@ -161,7 +161,7 @@ def _find(hunk: Hunk, before: list[bytes], keys: list[bytes | None]) -> int | No
     """The match nearest to the hunk's stated line; the later one on a tie."""
     last = len(keys) - len(before)
     # A hunk that was cut short by either end of the file must stay at that end.
-    low = last if hunk.lines[-1][0] != _KEEP else 0
+    low = last if hunk.lines[-1][0] != KEEP else 0
     high = 0 if hunk.old_start <= 1 else last
     starts, wanted = range(max(low, 0), min(high, last) + 1), hunk.new_start - 1
     if wanted in starts and keys[wanted : wanted + len(before)] == before:
@@ -178,9 +178,9 @@ def _find(hunk: Hunk, before: list[bytes], keys: list[bytes | None]) -> int | No
 def _rewrite(hunk: Hunk, matched: Sequence[bytes], newline: bytes) -> Iterator[bytes]:
     existing = iter(matched)
     for marker, line in hunk.lines:
-        if marker == _ADD:
+        if marker == ADD:
             yield line.replace(b"\n", newline)
-        elif marker == _KEEP:
+        elif marker == KEEP:
             yield next(existing)
         else:
             next(existing)
@@ -233,10 +233,10 @@ def _parse_hunk(path: str, lines: list[bytes], at: int) -> tuple[Hunk, int]:
         # newline at the end of the patch file.
         raw = b" \n" if lines[at] == b"\n" else lines[at].removesuffix(b"\n") + b"\n"
         marker, line = raw[:1], raw[1:]
-        if marker not in (_KEEP, _DROP, _ADD):
+        if marker not in (KEEP, DROP, ADD):
             break
-        old_left -= marker != _ADD
-        new_left -= marker != _DROP
+        old_left -= marker != ADD
+        new_left -= marker != DROP
         at += 1
         if at < len(lines) and lines[at].startswith(b"\\"):  # "No newline at end"
             line = line[:-1]
