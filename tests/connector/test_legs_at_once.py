@@ -69,7 +69,6 @@ def test_a_prefill_that_queues_behind_running_work_is_waited_for(pair):
     [
         ({"push_absent"}, [249, 250]),
         ({"push_absent", "push_model_proof"}, range(249, 252)),
-        ({"push_absent", "push_model_proof", "push_no_room"}, range(249, 256)),
     ],
 )
 def test_an_older_producer_counts_through_the_states_that_are_now_taken(

@@ -27,7 +27,7 @@ class Decoder:
         self.clock, self.agent, self.is_port_closed = clock, agent, False
         self.holds, known = quarantine.QuarantineRequests(), peers.Peers()
         known.connect("p", peers.Address("p", 1, 1), ["agent"], notif_only=True)
-        known["p"].capabilities = frozenset({metadata.PUSH_CANCELLATION})
+        known["p"].capabilities = frozenset(metadata.PUSH_PROTOCOL)
         self.receiver = push_receiver.PushReceiver(
             clock, known, boards.reader, self.holds
         )

@@ -20,7 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
 )
 
 TIMEOUT, RANKS, SEEDS = 3.0, (0, 1), range(400)
-CAPABILITIES = frozenset({metadata.PUSH_CANCELLATION, status_board.NO_ROOM_CAPABILITY})
+CAPABILITIES = frozenset(metadata.PUSH_PROTOCOL)
 REGISTRATION = {
     "request_id": "decode",
     "transfer_id": "transfer",

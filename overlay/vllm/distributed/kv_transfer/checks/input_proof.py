@@ -7,7 +7,7 @@ and the prompt embeddings. Its *digest* stays inside an engine. What travels is 
 *proof*: a random salt, and for each digest a keyed hash of it.
 
     proof = make_proof(offered_digests(prefill, 100))
-    proves(proof, *wanted_digests(decode, 100))
+    proves(proof, *named_digests(decode, 100))
 
 A decoder may be given a prompt's tokens without its media, as with
 `--language-model-only`. It then takes the producer's word for the media.
@@ -38,26 +38,16 @@ MISMATCH_ADVICE = (
     "tokens on purpose, set check_input to false in kv_connector_extra_config. "
     'vllm:nixl_failures counts these as "input_mismatch".'
 )
-NO_PROOF_ADVICE = (
-    "Loading KV with no proof that it comes from the request's own input, so the "
-    "KV of another prompt can give wrong tokens. Upgrade the other engine, leave "
-    "its check_input on, and make the router forward kv_transfer_params unchanged."
-)
 
 
 def offered_digests(request: Request, num_tokens: int) -> list[bytes]:
     """What a sender can prove of the KV of a request's first `num_tokens` tokens."""
-    whole, without_media = _digests(request, num_tokens)
+    whole, without_media = named_digests(request, num_tokens)
     return [whole, without_media] if request.mm_features else [whole]
 
 
-def wanted_digests(request: Request, num_tokens: int) -> list[bytes]:
-    """What a receiver accepts. Only the first says that it has the whole input."""
-    whole, without_media = _digests(request, num_tokens)
-    return [whole] if request.mm_features else [whole, without_media]
-
-
-def _digests(request: Request, num_tokens: int) -> tuple[bytes, bytes]:
+def named_digests(request: Request, num_tokens: int) -> tuple[bytes, bytes]:
+    """The `input_digests` that know a LoRA adapter by its name."""
     lora = request.lora_request
     # The path too, as in the prefix cache: a name can be given to another adapter.
     return input_digests(request, num_tokens, lora and (lora.lora_name, lora.lora_path))

@@ -28,7 +28,8 @@ class Peer:
         address: The address at which a handshake last succeeded.
         agents: The names of the NIXL agents that we have loaded.
         notif_only: Whether they were loaded without transfer descriptors.
-        capabilities: What the engine says it can do beyond the protocol's version.
+        capabilities: Its additions to the push protocol. Empty if it lacks any of
+            `PUSH_PROTOCOL`.
         seal_key: The key with which it seals its proofs.
         is_broken: Whether a connection to one of the agents has failed.
         worker_ports: By agent, a port that is open for as long as its process lives.

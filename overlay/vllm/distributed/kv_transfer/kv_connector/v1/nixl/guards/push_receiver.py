@@ -45,17 +45,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
     LACKS_MEDIA,
     NO_PREFILL,
     NO_ROOM,
-    NO_ROOM_CAPABILITY,
     OTHER_INPUT,
     PROOF_CAPABILITY,
     WAITING,
     Answer,
     BoardReader,
 )
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
-    HB_NOTIF_PREFIX,
-    PUSH_CANCELLATION,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import HB_NOTIF_PREFIX
 
 _REVIEW_INTERVAL_S = 0.1
 # Most pushes end sooner, and then cost no question.
@@ -98,11 +94,7 @@ _CANCELLATIONS: dict[str | None, Any] = {
     PREFILL_LOST: "absent",
 }
 # For each capability, newest first, the lowest state that is no count of steps.
-_FIRST_STATES = (
-    (ABSENT_CAPABILITY, NO_PREFILL),
-    (PROOF_CAPABILITY, LACKS_MEDIA),
-    (NO_ROOM_CAPABILITY, EXPIRED),
-)
+_FIRST_STATES = ((ABSENT_CAPABILITY, NO_PREFILL), (PROOF_CAPABILITY, LACKS_MEDIA))
 _REFUSED = (
     "The producer has failed to write, or no longer holds this request's KV; see its "
     "log. To retry a request, repeat its prefill too."
@@ -296,7 +288,7 @@ class PushReceiver:
     def tell(self, agent: Any, registration: messages.Registration) -> None:
         """Send a repeat or a cancellation, if the producer understands them."""
         peer = self._peers[registration["remote_engine_id"]]
-        if PUSH_CANCELLATION in peer.capabilities:
+        if peer.capabilities:
             for name in peer.agents:
                 # A broken connection also fails the next question.
                 with contextlib.suppress(Exception):
@@ -446,7 +438,8 @@ class PushReceiver:
         peer = self._peers[push.engine_id]
         # An older producer counts its steps through the states that it lacks.
         known = (first for has, first in _FIRST_STATES if has in peer.capabilities)
-        if answer.state is not None and NO_PREFILL <= answer.state < next(known, 256):
+        first = next(known, EXPIRED if peer.capabilities else 256)
+        if answer.state is not None and NO_PREFILL <= answer.state < first:
             answer = answer._replace(state=WAITING + answer.state - NO_PREFILL)
         if answer.state is None:
             push.cause = push.cause or "peer_disconnected"

@@ -19,11 +19,9 @@ import numpy as np
 
 # The states. Those from WAITING up mean "waiting", and count the engine's steps.
 UNKNOWN, HELD, SENT, FAILED, OTHER_INPUT, WAITING = range(6)
-# A producer with this capability counts only up to EXPIRED, which says that the
-# prefill's lease ended before its consumer asked. From NO_ROOM up, the prefill waits
-# for blocks that other finished prefills hold. GAVE_WAY answers a consumer that has
-# cancelled for that reason.
-NO_ROOM_CAPABILITY = "push_no_room"
+# EXPIRED says that the prefill's lease ended before its consumer asked. From NO_ROOM
+# up, the prefill waits for blocks that other finished prefills hold. GAVE_WAY answers
+# a consumer that has cancelled for that reason.
 EXPIRED, GAVE_WAY, NO_ROOM = 252, 253, 254
 # A producer with this capability checks a registration's `proof`, and counts only up
 # to LACKS_MEDIA. That says that the prefill had media which the decode request lacks.
