@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from vllm.distributed.kv_transfer.kv_checksum.checksum import kv_checksum_enabled
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlAgentMetadata
 from vllm.distributed.kv_transfer.layouts.block_cuts import BlockCut, Listing, Paging
+from vllm.distributed.kv_transfer.layouts.group_pairing import splits_a_group
 from vllm.distributed.kv_transfer.layouts.page_cuts import PageCut, rows_per_unit
 from vllm.logger import init_logger
 from vllm.v1.core.single_type_kv_cache_manager import (
@@ -52,13 +53,19 @@ def plan_cuts(
         NotImplementedError: If a layer needs a cut that its encoding does not allow.
 
     """
-    if not all(_can_cut(worker, remote) for remote in remotes) or (
-        all(_pages_alike(worker, remote) for remote in remotes)
-        or all(_lands_whole(worker, remote) for remote in remotes)
+    if not all(_can_cut(worker, remote) for remote in remotes):
+        return None
+    is_alike = all(_pages_alike(worker, remote) for remote in remotes)
+    if (
+        not any(
+            splits_a_group(worker._model_groups(), remote.layer_group_ids)
+            for remote in remotes
+        )
+        and (is_alike or all(_lands_whole(worker, remote) for remote in remotes))
     ):
         return None
     return {
-        layer: _plan_layer(worker, remote, layer)
+        layer: _plan_layer(worker, remote, layer, is_alike)
         for remote in remotes
         for layer in _shared_layers(worker, remote)
     }
@@ -168,7 +175,9 @@ def _lands_whole(worker: "Worker", remote: NixlAgentMetadata) -> bool:
     )
 
 
-def _plan_layer(worker: "Worker", remote: NixlAgentMetadata, layer: str) -> PageCut:
+def _plan_layer(
+    worker: "Worker", remote: NixlAgentMetadata, layer: str, is_alike: bool
+) -> PageCut:
     config, spec = worker.kv_cache_config, worker._layer_specs[layer]
     indices = config.transfer_group_index_by_layer[layer], remote.layer_group_ids[layer]
     group = config.transfer_groups[indices[0]]
@@ -196,7 +205,8 @@ def _plan_layer(worker: "Worker", remote: NixlAgentMetadata, layer: str) -> Page
     pages = [int(rows * spec.tokens_per_state) for rows in _rows(worker, remote, layer)]
     here, there = map(Paging, sizes, pages, num_pages)
     listing = _LISTINGS.get(group.manager_cls, Listing.BLOCKS)
-    if listing is Listing.RING and sizes[0] == sizes[1]:
+    is_window = group.manager_cls is not FullAttentionManager
+    if (listing is Listing.RING and sizes[0] == sizes[1]) or (is_alike and is_window):
         listing = Listing.BLOCKS
     if is_sharded and worker.dcp_size > 1:
         here = here._replace(dcp_size=worker.dcp_size, interleave=_interleave(worker))
