@@ -78,10 +78,13 @@ def run(effort: Effort) -> Iterator[Comparison]:
             request = _finished(tokens, embedded)
             computed = request.num_computed_tokens
             params = {"remote_num_tokens": computed}
-            prove = functools.partial(connector._add_proofs, request, params)
+            prove = functools.partial(connector.offers.add_proofs, request, params)
             prove()
-            check = functools.partial(connector._is_of_other_input, request, params)
-            assert not check()
+            check = functools.partial(
+                connector.offers.judge, request, params, tokens, 1
+            )
+            check()
+            assert not request.kv_transfer_facts.is_declined
             sides = {"To prove an input": prove, "To check a proof": check}
             timed = {k: functools.partial(_milliseconds, v) for k, v in sides.items()}
             case = f"{tokens:,} tokens" + f", {embedded:,} embedded" * bool(embedded)

@@ -113,7 +113,7 @@ def test_a_peer_is_dropped_behind_a_meshs_proxy(start, proxy):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = "{}:{}".format(*server.server_address)
-        scheduler._quarantine.update({"request": 1}, {"request": address})
+        scheduler.guards.quarantine.update({"request": 1}, {"request": address})
         own = "--engine={remote_host}:{remote_port}".format(**engine.address)
         command = [own, f"--drop-peer={address}"]
         if proxy == "stays silent":
@@ -121,7 +121,7 @@ def test_a_peer_is_dropped_behind_a_meshs_proxy(start, proxy):
             command.append("--force")
         assert main(command) == 0
         server.shutdown()
-    assert scheduler._stuck_peers.on_step("", 0) == {"request"}
+    assert scheduler.guards.stuck_peers.on_step("", 0) == {"request"}
 
 
 def test_ucx_over_tcp_dies_with_its_reader():

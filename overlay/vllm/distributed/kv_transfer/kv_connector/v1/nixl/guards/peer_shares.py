@@ -84,17 +84,16 @@ class PeerShares:
 
     def decide(self, request: Request, peer: str, num_blocks: int) -> Verdict:
         loads, line = self._loads.setdefault(peer, {}), self._lines.get(peer)
-        if (stuck := self._stuck_blocks(peer)) and stuck + num_blocks > self._limit:
+        if self._exceeds(self._stuck_blocks(peer), num_blocks):
             verdict = Verdict.REFUSE
         elif line and (first := line.first()) and first < request:
             # No load passes an earlier one, or a large one might wait for ever.
             verdict = Verdict.WAIT
         else:
             held = self._at_most.get(peer, 0)
-            if held + num_blocks > self._limit:
+            if self._exceeds(held, num_blocks):
                 held = self._held_blocks(peer)
-            is_full = held and held + num_blocks > self._limit
-            verdict = Verdict.WAIT if is_full else Verdict.START
+            verdict = Verdict.WAIT if self._exceeds(held, num_blocks) else Verdict.START
         if verdict is Verdict.WAIT:
             self._lines.setdefault(peer, _Line()).join(request, num_blocks)
         elif line:
@@ -127,8 +126,8 @@ class PeerShares:
             held, stuck = self._held_blocks(peer), self._stuck_blocks(peer)
             while first := line.first():
                 num_blocks = line.num_blocks[first]
-                if not (stuck and stuck + num_blocks > self._limit):
-                    if held and held + num_blocks > self._limit:
+                if not self._exceeds(stuck, num_blocks):
+                    if self._exceeds(held, num_blocks):
                         break
                     held += num_blocks
                 del line.num_blocks[first]
@@ -137,6 +136,9 @@ class PeerShares:
             if not (line.called or line.first()):
                 del self._lines[peer]
         return turns
+
+    def _exceeds(self, held: int, num_blocks: int) -> bool:
+        return bool(held) and held + num_blocks > self._limit
 
     def _held_blocks(self, peer: str) -> int:
         loads = self._loads.get(peer, {}).values()
