@@ -9,7 +9,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
     messages,
     peers,
+    push_ends,
     push_receiver,
+    push_record,
     push_sender,
     push_writes,
     quarantine,
@@ -45,7 +47,7 @@ class Decoder:
         for _ in range(seconds * 4):
             self.clock.advance(0.25)
             failures += self.receiver.review(self.agent, None, self.probe)
-        return [failure.cause for failure in failures]
+        return [failure.end.cause for failure in failures]
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def test_a_push_waits_for_as_long_as_its_producer_steps(decoder, boards):
 
 def test_an_abort_is_not_stuck_until_a_write_could_have_ended(decoder):
     decoder.receiver.abort(["decode"])
-    assert decoder.run(19) == [push_receiver.ABORTED] and not decoder.holds.take_stuck()
+    assert decoder.run(19) == ["aborted"] and not decoder.holds.take_stuck()
     decoder.run(2)
     assert decoder.holds.take_stuck()
 
@@ -161,8 +163,9 @@ def test_a_registration_whose_prefill_never_comes_is_ended(sender, clock):
 
 
 def test_writes_beyond_a_consumers_share_start_in_order(clock):
-    writes = push_writes.PushWrites(clock, 10, quarantine.QuarantineRequests())
-    first, large, small = (push_sender.Write(name, (), REGISTRATION) for name in "abc")
+    holds = quarantine.QuarantineRequests()
+    writes = push_writes.PushWrites(clock, 10, holds, push_record.Push)
+    first, large, small = (push_record.Write(name, (), REGISTRATION) for name in "abc")
     started = [writes.start(*each, 0) for each in [(first, 6), (large, 20), (small, 1)]]
     assert started == [True, False, False]
     clock.advance(TIMEOUT - 1)
@@ -184,3 +187,11 @@ def test_a_new_push_does_not_look_at_each_healthy_one(decoder, monkeypatch):
         later = REGISTRATION | {"request_id": name}
         assert decoder.receiver.admit(decoder.agent, later, TIMEOUT) is None
     assert not seen
+
+
+def test_each_end_that_a_board_can_show_is_cancelled_and_posted_as_itself():
+    ends = push_ends.PushEnd
+    assert {end.state for end in ends} == set(status_board.ENDS)
+    for end in filter(lambda end: end.recomputes, ends):
+        assert ends.cancelled_as(end.cancel) is ends.posted_as(end.state) is end
+    assert ends.cancelled_as("cached") is ends.posted_as(status_board.FAILED)

@@ -76,7 +76,7 @@ class Rank:
 
     def step(self):
         for failure in self.receiver.review(self, connect=None, probe=None):
-            self.outcome = failure.cause
+            self.outcome = failure.end.cause
         self.net_holds += self.holds.take()["decode"]
 
     def receive(self):
@@ -92,7 +92,7 @@ class World:
         self.random, self.now, self.is_calm = random.Random(seed), 0.0, False
         self.network, self.writes, self.board = [], [], Board()
         self.sender = push_sender.PushSender(self.clock, self.board)
-        self.sender.on_step({"prefill": ("transfer", None)}, ())
+        self.sender.on_step({"prefill": metadata.PrefillNews("transfer")}, ())
         self.has_finished = False
         self.ranks = [Rank(self, index) for index in RANKS]
 

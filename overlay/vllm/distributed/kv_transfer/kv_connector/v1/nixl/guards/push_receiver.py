@@ -29,6 +29,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import (
     Address,
     Peers,
 )
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push_ends import PushEnd
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.quarantine import (
     QuarantineRequests,
 )
@@ -40,12 +41,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
     ABSENT_CAPABILITY,
     ENDS,
     EXPIRED,
-    FAILED,
-    GAVE_WAY,
     LACKS_MEDIA,
     NO_PREFILL,
     NO_ROOM,
-    OTHER_INPUT,
     PROOF_CAPABILITY,
     WAITING,
     Answer,
@@ -68,31 +66,6 @@ _SILENT_AFTER_S = 0.2
 # How long (s) to wait for a prefill to reach its engine, if no router has promised one.
 _PREFILL_WAIT_S = 3.0
 
-# A request that its client has given up on is no failure to count.
-ABORTED = "aborted"
-# Requests that are to be computed here, whatever the failure policy.
-INPUT_MISMATCH = "input_mismatch"
-PRODUCER_FULL = "producer_full"
-LEASE_EXPIRED = "lease_expired"
-PREFILL_LOST = "no_prefill"
-# One that must not be computed here, whatever the policy.
-MISSING_INPUT = "missing_input"
-# The cause for each end that a board can show, and how we cancel for some causes.
-_CAUSES = {
-    FAILED: "push_refused",
-    OTHER_INPUT: INPUT_MISMATCH,
-    GAVE_WAY: PRODUCER_FULL,
-    EXPIRED: LEASE_EXPIRED,
-    LACKS_MEDIA: MISSING_INPUT,
-    NO_PREFILL: PREFILL_LOST,
-}
-_CANCELLATIONS: dict[str | None, Any] = {
-    INPUT_MISMATCH: "other_input",
-    PRODUCER_FULL: "no_room",
-    LEASE_EXPIRED: "expired",
-    MISSING_INPUT: "media",
-    PREFILL_LOST: "absent",
-}
 # For each capability, newest first, the lowest state that is no count of steps.
 _FIRST_STATES = ((ABSENT_CAPABILITY, NO_PREFILL), (PROOF_CAPABILITY, LACKS_MEDIA))
 _REFUSED = (
@@ -112,6 +85,14 @@ class AwaitedState(enum.Enum):
     MOVING = enum.auto()
     # The request has its answer, and its blocks are in quarantine.
     FAILED = enum.auto()
+
+
+class GivenUp(NamedTuple):
+    """A push that has failed, with a note for the log."""
+
+    request_id: str
+    end: PushEnd
+    note: str
 
 
 class _Writer(NamedTuple):
@@ -136,7 +117,7 @@ class Awaited:
         seconds: How much longer its bytes may need.
         writers: By agent name, the workers that have the registration and may write.
         writes_left: How many writes have yet to arrive.
-        cause: Why it cannot succeed, or None.
+        end: Why it cannot succeed, or None.
         failed_at: When we gave up on it.
         told_at: When we last sent the registration, or then its cancellation.
         address: Where we reached the producer.
@@ -155,7 +136,7 @@ class Awaited:
     state: AwaitedState = AwaitedState.CONNECTING
     writers: dict[str, _Writer] = field(default_factory=dict)
     writes_left: int = 0
-    cause: str | None = None
+    end: PushEnd | None = None
     failed_at: float = 0.0
     told_at: float = 0.0
     address: Address | None = None
@@ -163,6 +144,10 @@ class Awaited:
     lost: LostPeer | None = None
     lost_workers: dict[str, LostPeer] = field(default_factory=dict)
     is_stuck: bool = False
+
+    def fail(self, end: PushEnd) -> None:
+        """The first reason counts."""
+        self.end = self.end or end
 
     @property
     def engine_id(self) -> str:
@@ -191,7 +176,7 @@ class Awaited:
         return {
             name
             for name, writer in self.writers.items()
-            # Not by `cause`: one worker's timeout reaches the others as an abort.
+            # Not by `end`: one worker's timeout reaches the others as an abort.
             if now - self.failed_at
             > (
                 _STALLED_AFTER_S
@@ -296,7 +281,7 @@ class PushReceiver:
 
     def abort(self, request_ids: Iterable[str]) -> None:
         for push in filter(None, map(self.pushes.get, request_ids)):
-            push.cause = push.cause or ABORTED
+            push.fail(PushEnd.ABORTED)
 
     def count_write(self, request_id: str) -> bool:
         """Note that a write has arrived. Returns whether its push has failed before."""
@@ -334,7 +319,7 @@ class PushReceiver:
             if name in self._reader.addresses
         }
 
-    def review(self, agent: Any, connect: Connect, probe: Probe) -> list[LoadFailure]:
+    def review(self, agent: Any, connect: Connect, probe: Probe) -> list[GivenUp]:
         """Ask after each push, and return those that we now give up on."""
         if not self.pushes or (now := self._clock()) < self._next_review:
             return []
@@ -351,11 +336,11 @@ class PushReceiver:
                 times = [writer.last_progress for writer in push.writers.values()]
                 last_progress = min(times, default=push.last_progress)
                 if self._backlog.is_overdue(request_id, last_progress, push.timeout):
-                    push.cause = push.cause or "timeout"
+                    push.fail(PushEnd.TIMED_OUT)
                 if self._does_without_prefill(push, now):
-                    push.cause = push.cause or PREFILL_LOST
-                if push.cause:
-                    failures.append(self._give_up(agent, push, push.cause, now))
+                    push.fail(PushEnd.NO_PREFILL)
+                if push.end:
+                    failures.append(self._give_up(agent, push, push.end, now))
             is_reachable = self._follow_producer(push, connect, probe, now)
             if is_reachable and now >= push.next_ask:
                 push.next_ask = now + _ASK_INTERVAL_S
@@ -421,11 +406,11 @@ class PushReceiver:
         """Repeat a registration, or cancel it if we have given up."""
         # Without a board, only its write can tell us that a worker has finished.
         can_see_end = all(name in self._reader.addresses for name in push.writers)
-        if push.state is not AwaitedState.FAILED or not can_see_end:
+        if push.end is None or push.state is not AwaitedState.FAILED or not can_see_end:
             self.tell(agent, push.registration)
         else:
-            cancel = _CANCELLATIONS.get(push.cause, "failed")
-            is_aborted = push.cause == ABORTED
+            cancel: Any = push.end.cancel
+            is_aborted = push.end is PushEnd.ABORTED
             self.tell(
                 agent, push.registration | {"cancel": cancel, "is_aborted": is_aborted}
             )
@@ -442,17 +427,18 @@ class PushReceiver:
         if answer.state is not None and NO_PREFILL <= answer.state < first:
             answer = answer._replace(state=WAITING + answer.state - NO_PREFILL)
         if answer.state is None:
-            push.cause = push.cause or "peer_disconnected"
+            push.fail(PushEnd.DISCONNECTED)
             if answer.peer in peer.agents and not peer.is_broken:
                 peer.is_broken = True
                 # We cannot reconnect until they have all ended.
                 for other in self.pushes.values():
                     if answer.peer in other.writers:
-                        other.cause = other.cause or "peer_disconnected"
+                        other.fail(PushEnd.DISCONNECTED)
         elif answer.state in ENDS:
             del push.writers[answer.peer]
             push.last_progress = now
-            push.cause = push.cause or _CAUSES.get(answer.state)
+            if (end := PushEnd.posted_as(answer.state)) is not PushEnd.SENT:
+                push.fail(end)
         elif answer.state == ABSENT:
             push.writers[answer.peer] = writer._replace(posted=ABSENT)
         elif answer.state >= WAITING and answer.state != writer.posted:
@@ -460,11 +446,9 @@ class PushReceiver:
             self._backlog.renew(answer.asker)
             if answer.state >= NO_ROOM:
                 # The prefills in its way may be waiting for this request's blocks.
-                push.cause = push.cause or PRODUCER_FULL
+                push.fail(PushEnd.GAVE_WAY)
 
-    def _give_up(
-        self, agent: Any, push: Awaited, cause: str, now: float
-    ) -> LoadFailure:
+    def _give_up(self, agent: Any, push: Awaited, end: PushEnd, now: float) -> GivenUp:
         registration = push.registration
         request_id = registration["request_id"]
         with self._lock:
@@ -475,16 +459,16 @@ class PushReceiver:
         self._backlog.remove(request_id)
         self._remind(agent, push)
         note = ""
-        if cause == "timeout":
+        if end is PushEnd.TIMED_OUT:
             note = timed_out(request_id, push.timeout).note
-        elif cause == "push_refused":
+        elif end is PushEnd.FAILED:
             note = _REFUSED
             if not loopback_hint(registration["remote_host"]):
                 note += loopback_hint(registration["decode_host"])
         is_exact = "prefill_request_id" in registration
         if note and registration.get("paired_by_request_id") and not is_exact:
             note = f"{_NO_TRANSFER_ID} {note}"
-        return LoadFailure(request_id, cause, note.rstrip("."))
+        return GivenUp(request_id, end, note.rstrip("."))
 
     def _ask(self, agent: Any, push: Awaited, now: float) -> None:
         if push.writers and now - push.told_at > _REPEAT_INTERVAL_S:

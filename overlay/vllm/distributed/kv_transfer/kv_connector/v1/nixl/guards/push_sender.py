@@ -7,36 +7,35 @@ status board, from which the consumer learns that it may go on waiting, or that 
 more will be written.
 """
 
-import enum
 import math
 import threading
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
-from vllm.distributed.kv_transfer.checks.input_proof import ANY_INPUT, proves
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.messages import (
-    REGISTRATION_LEASE_S,
     Registration,
     lease_name,
     push_key,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push_ends import PushEnd
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push_record import (
+    Claim,
+    Push,
+    PushState,
+    Write,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.request_ids import (
     list_name,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board import (
     ABSENT,
-    EXPIRED,
-    FAILED,
-    GAVE_WAY,
-    LACKS_MEDIA,
     NO_PREFILL,
     NO_ROOM,
-    OTHER_INPUT,
-    SENT,
     WAITING,
     StatusBoard,
 )
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import PrefillNews
 
 # Interval (s) at which the registrations without a prefill are reviewed.
 REVIEW_INTERVAL_S = 0.1
@@ -53,125 +52,19 @@ _REJECTED_TTL_S = 10.0
 # would tell us that the leg was refused.
 _UNAWAITED_TTL_S = 3.0
 # Duplicate registrations trail the first by a few steps, so this is ample.
-_MAX_CLOSED = 65536
-# The cancellations whose cause all the consumer's ranks must see, and what to post.
-_CAUSES: dict[str | None, int] = {
-    "media": LACKS_MEDIA,
-    "other_input": OTHER_INPUT,
-    "no_room": GAVE_WAY,
-    "expired": EXPIRED,
-    "absent": NO_PREFILL,
-}
+_MAX_RECENT = 65536
 
 
-def _remember(keys: dict[str, None], key: str) -> None:
-    keys[key] = None
-    if len(keys) > _MAX_CLOSED:
-        del keys[next(iter(keys))]
+class _Recent(dict[str, None]):
+    """Names that outlive their pushes. The oldest are forgotten."""
 
+    def add(self, name: str) -> None:
+        self[name] = None
+        if len(self) > _MAX_RECENT:
+            del self[next(iter(self))]
 
-class PushState(enum.Enum):
-    """A push goes through these in order. It may skip any, and ends from any."""
-
-    COMPUTING = enum.auto()
-    UNCLAIMED = enum.auto()
-    WRITING = enum.auto()
-    # No further write starts. The blocks wait for a cancellation, or for their lease.
-    STOPPED = enum.auto()
-    # The same, but the blocks are freed when the writes in flight have ended.
-    CANCELLED = enum.auto()
-
-
-class Write(NamedTuple):
-    """A registration for the worker to act on, with its prefill."""
-
-    request_id: str
-    blocks: Any
-    registration: Registration
-
-
-@dataclass
-class _Claim:
-    """One decode request's registrations, by the PP and TP rank that sent them."""
-
-    key: str
-    first: Registration
-    arrived_at: float
-    expected_at: float
-    by_rank: dict[tuple[int, int | None], tuple[Registration, float]] = field(
-        default_factory=dict
-    )
-    # The first of its own prefills that it has waited for.
-    prefill_id: str | None = None
-    # The step in which its prefill was first found to be late.
-    late_at_step: int | None = None
-
-    @property
-    def input_id(self) -> str | None:
-        """None if it must get no other request's prefill of the same input."""
-        # One that has given up may have no prefill, and would take a later request's.
-        has_own = self.first.get("cancel") in (None, "cached", "aborted")
-        is_exact = "prefill_request_id" in self.first
-        return self.first.get("input_id") if has_own and not is_exact else None
-
-    def add(self, registration: Registration, now: float) -> None:
-        rank = registration.get("decode_pp_rank", 0), registration.get("decode_tp_rank")
-        self.by_rank[rank] = registration, now
-
-    def names(self, request_id: str, push: "_Push") -> bool:
-        """Whether it asks for this prefill, going by ids that clients can repeat."""
-        if exact := self.first.get("prefill_request_id"):
-            return exact == request_id
-        return self.first["transfer_id"] == push.transfer_id or (
-            push.input_id is not None and push.input_id == self.input_id
-        )
-
-    def owns(self, request_id: str, push: "_Push") -> bool:
-        """Whether it asks for this prefill, and nothing shows their inputs differ."""
-        proof = self.first.get("proof")
-        if proof is None and ANY_INPUT not in push.input_digests:
-            proof = self.first.get("input_proof")
-        return self.names(request_id, push) and (
-            proof is None
-            or not push.input_digests
-            or proves(proof, *push.input_digests)
-        )
-
-    def lacks_media_of(self, pushes: Mapping[str, "_Push"]) -> bool:
-        """Whether it fits none of them, and has only the text of one with media."""
-        text, whole = self.first.get("text_proof"), self.first.get("whole_proof")
-        digests = [each for push in pushes.values() for each in push.input_digests]
-        return (
-            not any(self.owns(*each) for each in pushes.items())
-            and proves(text, *digests)
-            and not proves(whole, *digests)
-        )
-
-    def is_waiting(self, stage: int, rank: int, now: float) -> bool:
-        """Whether a worker has registered, lately enough to be waiting still."""
-        heard = self.by_rank.get((stage, rank)) or self.by_rank.get((stage, None))
-        if heard is None:
-            return False
-        repeats = "registration_timeout" in self.first
-        return not repeats or now - heard[1] <= REGISTRATION_LEASE_S
-
-
-@dataclass
-class _Push:
-    transfer_id: str
-    state: PushState = PushState.COMPUTING
-    num_tokens: int | None = None
-    input_digests: Sequence[bytes] = ()
-    # Only while its `transfer_id` is made up, and no heartbeat has named it.
-    input_id: str | None = None
-    finished_at: float = 0.0
-    request_name: str | None = None
-    blocks: Any = ()
-    claim: _Claim | None = None
-    # The decode stages still to write. None until the handshake has shown them.
-    unwritten: set[int] | None = None
-    # What to post if it ends before all is sent.
-    early_end: int = FAILED
+    def discard(self, name: str) -> None:
+        self.pop(name, None)
 
 
 class PushSender:
@@ -185,24 +78,24 @@ class PushSender:
     def __init__(self, clock: Callable[[], float], board: StatusBoard) -> None:
         self._clock, self._board = clock, board
         self._lock = threading.RLock()
-        self._pushes: dict[str, _Push] = {}
+        self._pushes: dict[str, Push] = {}
         # The parts of `_pushes` that are looked at in every step or poll.
         self._unclaimed: dict[str, None] = {}
         self._stopped: set[str] = set()
         # By `push_key`: the decode requests that wait for a prefill, the prefill of
         # those that have one, and those that will never be written to again.
-        self._waiting: dict[str, _Claim] = {}
+        self._waiting: dict[str, Claim] = {}
         self._claimed: dict[str, str] = {}
-        self._closed: dict[str, None] = {}
+        self._closed = _Recent()
         # The `transfer_id` of each prefill whose lease ended before anyone asked,
         # and the request id of each that we have dropped sooner.
-        self._expired: dict[str, None] = {}
+        self._expired = _Recent()
         # By `request_name`: the refused decode legs, and the ids that each has freed.
-        self._rejected: dict[str, tuple[_Claim, set[str]]] = {}
+        self._rejected: dict[str, tuple[Claim, set[str]]] = {}
         # The names in recent heartbeats, which may come before their prefills.
-        self._heard: dict[str, None] = {}
+        self._heard = _Recent()
         # The `transfer_id` of each leg that has taken another's prefill for its own.
-        self._left: dict[str, None] = {}
+        self._left = _Recent()
         # False if the front end refuses a request without telling the engine.
         self.hears_of_refusals = True
         self._num_steps = 0
@@ -228,7 +121,7 @@ class PushSender:
         """The unsent prefills that a heartbeat names by their `transfer_id`."""
         with self._lock:
             for name in names:
-                _remember(self._heard, name)
+                self._heard.add(name)
             for request_id in self._pushes:
                 self._reserve_if_awaited(request_id)
             return [
@@ -246,47 +139,32 @@ class PushSender:
             if any(name in self._heard for name in names):
                 push.input_id = None
 
-    def on_step(
-        self, prefills: Mapping[str, tuple[str, int | None]], dropped: Iterable[str]
-    ) -> None:
-        """Take a step's news.
+    def record(self, request_id: str) -> Push:
+        """A prefill's record. That of an unknown one is blank, and is not kept."""
+        return self._pushes.get(request_id) or Push("")
 
-        Args:
-            prefills: The `transfer_id` of each prefill that has arrived or finished,
-                and for the latter how many tokens it computed.
-            dropped: The requests that have ended with nothing to send.
-
-        """
+    def on_step(self, news: Mapping[str, PrefillNews], dropped: Iterable[str]) -> None:
+        """Take a step's news, and the requests that have ended with nothing to send."""
         with self._lock:
             self._num_steps += 1
-            for request_id, (transfer_id, num_tokens) in prefills.items():
-                push = self._pushes.setdefault(request_id, _Push(transfer_id))
-                push.num_tokens = num_tokens
-                if num_tokens is None:
-                    self._expired.pop(transfer_id, None)
+            for request_id, new in news.items():
+                push = self._pushes.setdefault(request_id, Push(new.transfer_id))
+                push.num_tokens = new.num_tokens
+                push.input_digests = new.digests or push.input_digests
+                if new.num_tokens is None:
+                    self._expired.discard(new.transfer_id)
+                if new.input_id or new.request_name:
+                    push.input_id, push.request_name = new.input_id, new.request_name
+                    self._reserve_if_awaited(request_id)
             for request_id in dropped:
                 self.close(request_id)
-
-    def note_inputs(self, digests: Mapping[str, Sequence[bytes]]) -> None:
-        """Take the input digests of prefills that `on_step` has just announced."""
-        with self._lock:
-            for request_id in digests.keys() & self._pushes.keys():
-                self._pushes[request_id].input_digests = digests[request_id]
-
-    def note_names(self, names: Mapping[str, tuple[str | None, str | None]]) -> None:
-        """The same for their `input_id` and their `request_name`."""
-        with self._lock:
-            for request_id in names.keys() & self._pushes.keys():
-                push = self._pushes[request_id]
-                push.input_id, push.request_name = names[request_id]
-                self._reserve_if_awaited(request_id)
 
     def add_prefill(
         self, request_id: str, blocks: Any, transfer_id: str
     ) -> list[Write]:
         """Take a finished prefill, and return the registrations that it answers."""
         with self._lock:
-            push = self._pushes.setdefault(request_id, _Push(transfer_id))
+            push = self._pushes.setdefault(request_id, Push(transfer_id))
             push.blocks, push.finished_at = blocks, self._clock()
             claims = [c for c in self._waiting.values() if c.owns(request_id, push)]
             if by_id := [c for c in claims if c.first["transfer_id"] == transfer_id]:
@@ -308,7 +186,7 @@ class PushSender:
         with self._lock:
             if key in self._closed:
                 # It names blocks that the consumer may have reused.
-                self._board.post(key, FAILED)
+                self._board.post(key, PushEnd.FAILED.state)
                 return []
             if (request_id := self._claimed.get(key)) is not None:
                 return self._follow(request_id, registration, now)
@@ -316,13 +194,13 @@ class PushSender:
             if claim and claim.prefill_id and registration.get("is_aborted"):
                 # It frees the prefill that it has waited for, and never a retry's.
                 registration = registration | {"prefill_request_id": claim.prefill_id}
-                _remember(self._expired, registration["transfer_id"])
+                self._expired.add(registration["transfer_id"])
             if claim is None or cancel:
-                claim = _Claim(key, registration, now, now)
+                claim = Claim(key, registration, now, now)
             claim.add(registration, now)
-            if cancel in _CAUSES:
+            if (end := PushEnd.cancelled_as(cancel)).recomputes:
                 # The consumer's other ranks must find the same cause here.
-                self._board.post(key, _CAUSES[cancel])
+                self._board.post(key, end.state)
             is_exact = "prefill_request_id" in registration
             # After a failure, the prefill of the same transfer_id may be a retry's.
             if name := registration.get("rejected_name"):
@@ -335,9 +213,9 @@ class PushSender:
                     if owns and not self._awaits_another(claim, request_id):
                         return self._open(request_id, claim)
             if cancel:
-                self._refuse(key, FAILED)
+                self._refuse(key, PushEnd.FAILED)
             # Keep no abort or failure that could match a retry's later prefill.
-            if is_exact or cancel in (None, "cached", *_CAUSES):
+            if is_exact or cancel in (None, "cached") or end.recomputes:
                 self._waiting[key] = claim
             return []
 
@@ -361,11 +239,6 @@ class PushSender:
                 push.claim.is_waiting(stage, rank, now) for rank in targets[stage]
             )
 
-    def num_tokens(self, request_id: str) -> int | None:
-        """How many tokens a finished prefill has computed."""
-        push = self._pushes.get(request_id)
-        return push.num_tokens if push else None
-
     def check_tokens(self, request_id: str, wanted: int | None, unit: int) -> None:
         """Block lists are paired from their ends, so both must end in the same `unit`.
 
@@ -373,7 +246,7 @@ class PushSender:
             ValueError: If the consumer expects another prompt's length.
 
         """
-        if wanted is None or (computed := self.num_tokens(request_id)) is None:
+        if wanted is None or (computed := self.record(request_id).num_tokens) is None:
             return
         if wanted > computed or math.ceil(wanted / unit) != math.ceil(computed / unit):
             raise ValueError(
@@ -414,7 +287,7 @@ class PushSender:
             for request_id in self._stopped:
                 push = self._pushes[request_id]
                 if push.claim is not None and request_id not in in_flight:
-                    self._board.post(push.claim.key, push.early_end)
+                    self._board.post(push.claim.key, push.early_end.state)
                     if push.state is PushState.CANCELLED:
                         freed.add(request_id)
         return freed
@@ -424,11 +297,11 @@ class PushSender:
         with self._lock:
             if request_id in self._unclaimed:
                 del self._unclaimed[request_id]
-                _remember(self._expired, self._pushes[request_id].transfer_id)
+                self._expired.add(self._pushes[request_id].transfer_id)
             self._stopped.discard(request_id)
             if (push := self._pushes.pop(request_id, None)) and push.claim:
                 del self._claimed[push.claim.key]
-                self._refuse(push.claim.key, SENT if sent else push.early_end)
+                self._refuse(push.claim.key, PushEnd.SENT if sent else push.early_end)
 
     def review(self, timeout: float) -> list[Registration]:
         """Show that the waiting registrations are alive, or end them.
@@ -471,12 +344,12 @@ class PushSender:
                         self._board.post(key, self._waiting_state(named))
                 elif is_watched and self._has_expired(claim, now):
                     del self._waiting[key]
-                    self._refuse(key, EXPIRED)
+                    self._refuse(key, PushEnd.EXPIRED)
                 elif "prefill_request_id" in first or now - claim.expected_at > (
                     timeout if is_watched else _UNWATCHED_TTL_S
                 ):
                     del self._waiting[key]
-                    self._refuse(key, FAILED)
+                    self._refuse(key, PushEnd.FAILED)
                     if "cancel" not in first:
                         ended.append(first)
                 elif "cancel" not in first and self._is_absent(claim, now, is_busy):
@@ -496,12 +369,12 @@ class PushSender:
         for request_id in list(self._unclaimed):
             push = self._pushes[request_id]
             if push.input_id and list_name(push.transfer_id) not in busy_lists:
-                _remember(self._expired, push.transfer_id)
-                _remember(self._expired, request_id)
+                self._expired.add(push.transfer_id)
+                self._expired.add(request_id)
                 cancel: Any = {"cancel": "aborted"}
-                self._open(request_id, _Claim(f"no leg {request_id}", cancel, now, now))
+                self._open(request_id, Claim(f"no leg {request_id}", cancel, now, now))
 
-    def _is_absent(self, claim: _Claim, now: float, is_busy: bool) -> bool:
+    def _is_absent(self, claim: Claim, now: float, is_busy: bool) -> bool:
         """A busy engine tells its workers of a new prefill only some steps later."""
         if now - claim.expected_at < ABSENT_AFTER_S:
             return False
@@ -509,7 +382,7 @@ class PushSender:
             claim.late_at_step = self._num_steps
         return not is_busy or self._num_steps - claim.late_at_step >= self.steps_behind
 
-    def _awaits_another(self, claim: _Claim, request_id: str) -> bool:
+    def _awaits_another(self, claim: Claim, request_id: str) -> bool:
         """Whether it has only this prefill's input, and another's id as well."""
         transfer_id = claim.first["transfer_id"]
         return self._pushes[request_id].transfer_id != transfer_id and any(
@@ -527,10 +400,10 @@ class PushSender:
         # A second prefill with the same id is a retry's.
         if claim is not None and push.transfer_id not in freed:
             freed.add(push.transfer_id)
-            _remember(self._expired, push.transfer_id)
+            self._expired.add(push.transfer_id)
             self._open(request_id, replace(claim, key=f"{claim.key} {request_id}"))
 
-    def _has_expired(self, claim: _Claim, now: float) -> bool:
+    def _has_expired(self, claim: Claim, now: float) -> bool:
         """Or each request that a stalled consumer has queued would cost it a whole
         timeout. A retry's prefill may yet come, so this does not fail the request."""
         if exact := claim.first.get("prefill_request_id"):
@@ -546,8 +419,8 @@ class PushSender:
         return states[self._num_steps % len(states)]
 
     def _unpaired(
-        self, claim: _Claim, by_id: Mapping[str | None, list[str]]
-    ) -> dict[str, _Push]:
+        self, claim: Claim, by_id: Mapping[str | None, list[str]]
+    ) -> dict[str, Push]:
         """The prefills that a claim names, and that no other has taken."""
         ids = by_id.get(claim.first["transfer_id"], []) + by_id.get(claim.input_id, [])
         if exact := claim.first.get("prefill_request_id"):
@@ -556,12 +429,12 @@ class PushSender:
         return {each: push for each, push in pushes if push and push.claim is None}
 
     def _refuse_for_media(
-        self, claim: _Claim, named: Mapping[str, _Push], now: float
+        self, claim: Claim, named: Mapping[str, Push], now: float
     ) -> None:
         """Its consumer must not compute the prompt, so it hears of no other end."""
         if now - claim.arrived_at < _OWN_PREFILL_WAIT_S:
             return
-        self._refuse(claim.key, LACKS_MEDIA)
+        self._refuse(claim.key, PushEnd.LACKS_MEDIA)
         # As a cancellation of that prefill, which frees it once it has finished.
         claim.first = claim.first | {
             "cancel": "media",
@@ -573,7 +446,7 @@ class PushSender:
                 return
 
     def _refuse_other_input(
-        self, claim: _Claim, named: Mapping[str, _Push], now: float
+        self, claim: Claim, named: Mapping[str, Push], now: float
     ) -> bool:
         """If a claim's only prefills have other inputs, end it and free one of them.
 
@@ -587,17 +460,17 @@ class PushSender:
             or any(claim.owns(*each) for each in named.items())
         ):
             return False
-        self._board.post(claim.key, OTHER_INPUT)
+        self._board.post(claim.key, PushEnd.OTHER_INPUT.state)
         claim.first = claim.first | {"cancel": "other_input"}
         self._open(finished, claim)
         return True
 
-    def _open(self, request_id: str, claim: _Claim) -> list[Write]:
+    def _open(self, request_id: str, claim: Claim) -> list[Write]:
         push = self._pushes[request_id]
         push.claim, self._claimed[claim.key] = claim, request_id
         if (own := claim.first.get("transfer_id")) and own != push.transfer_id:
-            _remember(self._left, own)
-            _remember(self._expired, request_id)
+            self._left.add(own)
+            self._expired.add(request_id)
         if "cancel" in claim.first:
             self._set_state(request_id, PushState.CANCELLED)
             return []
@@ -611,7 +484,8 @@ class PushSender:
         push = self._pushes[request_id]
         assert push.claim is not None
         if "cancel" in registration:
-            push.early_end = _CAUSES.get(registration["cancel"], push.early_end)
+            if (end := PushEnd.cancelled_as(registration["cancel"])).recomputes:
+                push.early_end = end
             self._set_state(request_id, PushState.CANCELLED)
         if push.state is not PushState.WRITING:
             return []
@@ -626,6 +500,6 @@ class PushSender:
         elif state in (PushState.STOPPED, PushState.CANCELLED):
             self._stopped.add(request_id)
 
-    def _refuse(self, key: str, outcome: int) -> None:
-        self._board.post(key, outcome)
-        _remember(self._closed, key)
+    def _refuse(self, key: str, end: PushEnd) -> None:
+        self._board.post(key, end.state)
+        self._closed.add(key)
