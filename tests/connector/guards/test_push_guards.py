@@ -16,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
     push_writes,
     quarantine,
     status_board,
+    timing,
 )
 
 TIMEOUT = 45
@@ -143,7 +144,7 @@ def sender(clock, boards):
 
 def test_no_write_starts_on_an_old_registration(sender, clock):
     assert not sender.add_registration(REGISTRATION)
-    clock.advance(messages.REGISTRATION_LEASE_S + 1)
+    clock.advance(timing.REGISTRATION_LEASE_S + 1)
     assert sender.add_prefill("prefill", [[2]], "transfer")
     assert not sender.is_due("prefill", 0, {0: [0]})
     # Meanwhile, heartbeats that name its transfer keep its lease.

@@ -4,10 +4,8 @@
 
 from collections.abc import Callable
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.v1.request import Request, RequestStatus
-
-# Far longer (s) than a consumer with free blocks takes to claim a prefill.
-BLOCKED_AFTER_S = 2.0
 
 
 class BlockedPrefills:
@@ -36,4 +34,6 @@ class BlockedPrefills:
         now = self._clock()
         if self._idle_since is None:
             self._idle_since = now
-        return set(self._prefills if now - self._idle_since > BLOCKED_AFTER_S else ())
+        return set(
+            self._prefills if now - self._idle_since > timing.BLOCKED_AFTER_S else ()
+        )

@@ -20,15 +20,13 @@ from typing import Any
 
 import zmq
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.logger import init_logger
 from vllm.utils.network_utils import make_zmq_path
 
 logger = init_logger(__name__)
 
 MAX_PEERS = 255
-# Longer (s) than the backend's own wait for a connection.
-_STUCK_AFTER_S = 70
-_CONNECT_MS = 5000
 
 
 class LibfabricAgent:
@@ -38,7 +36,9 @@ class LibfabricAgent:
     that engine dies. After that, a post to the peer fails before it reaches NIXL.
     """
 
-    def __init__(self, agent: Any, stuck_after: int = _STUCK_AFTER_S) -> None:
+    def __init__(
+        self, agent: Any, stuck_after: int = timing.LIBFABRIC_STUCK_AFTER_S
+    ) -> None:
         self._agent, self._stuck_after = agent, stuck_after
         self._lock = threading.Lock()
         self._context = zmq.Context()
@@ -61,7 +61,7 @@ class LibfabricAgent:
         # It can be written to only while its first connection lasts.
         link.immediate, link.reconnect_ivl, link.linger, link.ipv6 = 1, -1, 0, 1
         link.connect(make_zmq_path("tcp", host, port))
-        link.poll(_CONNECT_MS, zmq.POLLOUT)
+        link.poll(timing.LIBFABRIC_CONNECT_S * 1000, zmq.POLLOUT)
         self._replace_link(peer, link)
 
     def add_remote_agent(self, metadata: bytes) -> str:

@@ -17,6 +17,7 @@ import regex as re
 import zmq
 
 from vllm.distributed.kv_transfer.checks.transfer_params import clean_params
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.request_ids import (
     base_request_id,
     without_suffix,
@@ -28,8 +29,6 @@ from vllm.v1.request import Request
 Params = dict[str, Any]
 _QUERY = b"list_prompts"
 _LATER_PROMPT = re.compile(r"(cmpl-.*)-([1-9][0-9]{0,8})")
-# After this long (s) without an answer, the prompts are computed.
-_TIMEOUT_S = 5.0
 
 
 class ListOffers:
@@ -67,7 +66,7 @@ def _ask(host: str, port: int, name: str) -> dict[int, Params]:
         contextlib.suppress(zmq.ZMQError, ValueError, msgspec.DecodeError),
         zmq_ctx(zmq.REQ, make_zmq_path("tcp", host, port)) as sock,
     ):
-        sock.setsockopt(zmq.RCVTIMEO, int(_TIMEOUT_S * 1000))
+        sock.setsockopt(zmq.RCVTIMEO, int(timing.LIST_QUERY_TIMEOUT_S * 1000))
         sock.send(msgspec.msgpack.encode((_QUERY, name)))
         offers: dict[int, Params] = msgspec.msgpack.decode(
             sock.recv(), type=dict[int, Params]
@@ -118,7 +117,7 @@ class ListPrompts:
         key = first["remote_host"], first["remote_port"], match[1]
         if key not in self._queries:
             self._queries[key] = self._threads.submit(_ask, *key)
-        deadline = self._clock() + _TIMEOUT_S
+        deadline = self._clock() + timing.LIST_QUERY_TIMEOUT_S
         self._held[request] = _Held(first, int(match[2]), key, deadline)
         request.kv_transfer_params = None
         return True

@@ -7,13 +7,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import Address
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.side_channel import (
     PeerGoneError,
 )
-
-# The wait between tries is this share of the time since the break, up to a limit (s).
-_BACKOFF, _LONGEST_WAIT_S = 0.25, 30.0
 
 # Finds out, on another thread, whether an address's port is closed.
 Probe = Callable[[Address], Future[bool]]
@@ -47,7 +45,9 @@ class LostPeer:
 
     def search(self, now: float, probe: Probe, connect: Connect | None) -> None:
         """Take the next step. `connect` is None while the old connection is in use."""
-        next_try = now + min((now - self.broke_at) * _BACKOFF, _LONGEST_WAIT_S)
+        next_try = now + min(
+            (now - self.broke_at) * timing.SEARCH_BACKOFF, timing.LONGEST_SEARCH_WAIT_S
+        )
         if self._probe is not None and self._probe.done():
             self.is_gone |= self._probe.result()
             self._probe, self._next_probe = None, next_try

@@ -85,10 +85,6 @@ class Registration(_Required, total=False):
     ]
 
 
-# A producer starts no write on an older registration, if its consumer repeats it.
-REGISTRATION_LEASE_S = 5.0
-
-
 def encode(registration: Registration) -> bytes:
     payload: bytes = msgspec.msgpack.encode(registration)
     return PUSH_REG_NOTIF_PREFIX + payload

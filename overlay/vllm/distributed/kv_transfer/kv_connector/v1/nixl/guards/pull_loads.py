@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.backlog import Backlog
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.load_failure import (
     LoadFailure,
@@ -20,8 +21,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.load_failure impor
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.quarantine import (
     QuarantineRequests,
 )
-
-_REVIEW_INTERVAL_S = 0.1
 
 
 class LoadState(enum.Enum):
@@ -123,7 +122,7 @@ class PullLoads:
         """Fail the loads that make no progress, and take their handles from `reads`."""
         if (now := self._clock()) < self._next_review:
             return []
-        self._next_review = now + _REVIEW_INTERVAL_S
+        self._next_review = now + timing.REVIEW_INTERVAL_S
         failures = []
         for request_id, load in self._loads.items():
             if load.is_abandoned or load.state is LoadState.DONE:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import messages
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import messages, timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.backlog import Backlog
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.load_failure import (
     LoadFailure,
@@ -50,21 +50,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
     BoardReader,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import HB_NOTIF_PREFIX
-
-_REVIEW_INTERVAL_S = 0.1
-# Most pushes end sooner, and then cost no question.
-_ASK_INTERVAL_S = 0.25
-# Interval (s) at which a registration, or a cancellation, is repeated.
-_REPEAT_INTERVAL_S = 2.0
-# Long enough for a live producer to acknowledge that we have given up.
-_STALLED_AFTER_S = 2.0
-# The same, and for a write that was going well to end.
-_STALLED_AFTER_ABORT_S = 10.0
-# A board that leaves a question unanswered for so long (s) may have died. Over RDMA the
-# connection shows that only some 8 s later, when a deleted pod's address has gone.
-_SILENT_AFTER_S = 0.2
-# How long (s) to wait for a prefill to reach its engine, if no router has promised one.
-_PREFILL_WAIT_S = 3.0
 
 # For each capability, newest first, the lowest state that is no count of steps.
 _FIRST_STATES = ((ABSENT_CAPABILITY, NO_PREFILL), (PROOF_CAPABILITY, LACKS_MEDIA))
@@ -156,7 +141,7 @@ class Awaited:
     def is_writable(self, now: float) -> bool:
         """Whether anything can still write to the blocks of a push that has failed."""
         # A firewall can make a live producer look gone, so outlast its lease.
-        outlasted = now - self.failed_at > messages.REGISTRATION_LEASE_S + 1
+        outlasted = now - self.failed_at > timing.REGISTRATION_LEASE_S + 1
         is_gone = self.lost is not None and self.lost.is_gone
         return not all(
             is_gone and outlasted and self.has_ended(name) for name in self.writers
@@ -179,9 +164,9 @@ class Awaited:
             # Not by `end`: one worker's timeout reaches the others as an abort.
             if now - self.failed_at
             > (
-                _STALLED_AFTER_S
+                timing.STALLED_AFTER_S
                 if now - writer.last_progress > self.timeout
-                else _STALLED_AFTER_ABORT_S + self.seconds
+                else timing.STALLED_AFTER_ABORT_S + self.seconds
             )
         }
 
@@ -239,7 +224,9 @@ class PushReceiver:
             note = "Earlier pushes are still stuck"
             failure = LoadFailure(request_id, "peer_stalled", note)
         else:
-            push = Awaited(registration, timeout, now, now + _ASK_INTERVAL_S, seconds)
+            push = Awaited(
+                registration, timeout, now, now + timing.ASK_INTERVAL_S, seconds
+            )
             self.pushes[request_id] = push
             self._backlog.add(request_id, push.engine_id, seconds)
             return None
@@ -323,7 +310,7 @@ class PushReceiver:
         """Ask after each push, and return those that we now give up on."""
         if not self.pushes or (now := self._clock()) < self._next_review:
             return []
-        self._next_review = now + _REVIEW_INTERVAL_S
+        self._next_review = now + timing.REVIEW_INTERVAL_S
         for answer in self._reader.poll():
             self._record(answer, now)
             if answer.state is not None:
@@ -343,7 +330,7 @@ class PushReceiver:
                     failures.append(self._give_up(agent, push, push.end, now))
             is_reachable = self._follow_producer(push, connect, probe, now)
             if is_reachable and now >= push.next_ask:
-                push.next_ask = now + _ASK_INTERVAL_S
+                push.next_ask = now + timing.ASK_INTERVAL_S
                 self._ask(agent, push, now)
             if push.state is AwaitedState.FAILED and not push.is_writable(now):
                 del self.pushes[request_id]
@@ -377,7 +364,7 @@ class PushReceiver:
         }
         self._silences = {n: each for n, each in self._silences.items() if n in pushes}
         for name, asked_at in self._asked_at.items():
-            if now - asked_at < _SILENT_AFTER_S:
+            if now - asked_at < timing.SILENT_AFTER_S:
                 continue
             push = pushes[name]
             if name not in self._silences and push.address is not None:
@@ -392,7 +379,7 @@ class PushReceiver:
     def _does_without_prefill(self, push: Awaited, now: float) -> bool:
         """Whether to compute a prompt whose prefill has not reached the producer."""
         registration = push.registration
-        is_late = now - push.last_progress > _PREFILL_WAIT_S
+        is_late = now - push.last_progress > timing.PREFILL_WAIT_S
         return (
             registration.get("may_compute", False)
             and (self.is_crowded or (is_late and registration["paired_by_request_id"]))
@@ -471,7 +458,7 @@ class PushReceiver:
         return GivenUp(request_id, end, note.rstrip("."))
 
     def _ask(self, agent: Any, push: Awaited, now: float) -> None:
-        if push.writers and now - push.told_at > _REPEAT_INTERVAL_S:
+        if push.writers and now - push.told_at > timing.REPEAT_INTERVAL_S:
             push.told_at = now
             self._remind(agent, push)
         request_id = push.registration["request_id"]

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.checks.input_proof import ANY_INPUT, proves
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.messages import (
-    REGISTRATION_LEASE_S,
     Registration,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push_ends import PushEnd
@@ -98,7 +98,7 @@ class Claim:
         if heard is None:
             return False
         repeats = "registration_timeout" in self.first
-        return not repeats or now - heard[1] <= REGISTRATION_LEASE_S
+        return not repeats or now - heard[1] <= timing.REGISTRATION_LEASE_S
 
 
 @dataclass

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.messages import (
     Registration,
     lease_name,
@@ -37,20 +38,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import PrefillNews
 
-# Interval (s) at which the registrations without a prefill are reviewed.
-REVIEW_INTERVAL_S = 0.1
-# How long (s) to keep a registration whose consumer would not hear of its end.
-_UNWATCHED_TTL_S = 480.0
-# How long (s) a registration waits for its own prefill to arrive, when one with
-# the same id has another input, or has expired.
-_OWN_PREFILL_WAIT_S = 0.5
-# How long (s) a prefill may trail its registration before the consumer is told.
-ABSENT_AFTER_S = 1.0
-# How long (s) it may trail the news that its decode leg was refused.
-_REJECTED_TTL_S = 10.0
-# How long (s) a finished prefill waits for a first sign of its decode leg, if nothing
-# would tell us that the leg was refused.
-_UNAWAITED_TTL_S = 3.0
 # Duplicate registrations trail the first by a few steps, so this is ample.
 _MAX_RECENT = 65536
 
@@ -315,13 +302,13 @@ class PushSender:
             is_idle = not (self._waiting or self._rejected or self._unclaimed)
             if is_idle or now < self._next_review:
                 return []
-            self._next_review = now + REVIEW_INTERVAL_S
+            self._next_review = now + timing.REVIEW_INTERVAL_S
             if not self.hears_of_refusals:
                 self._drop_unawaited(now)
             self._rejected = {
                 name: each
                 for name, each in self._rejected.items()
-                if now - each[0].arrived_at < _REJECTED_TTL_S
+                if now - each[0].arrived_at < timing.REJECTED_TTL_S
             }
             by_id: dict[str | None, list[str]] = {}
             for request_id, push in self._pushes.items():
@@ -346,7 +333,7 @@ class PushSender:
                     del self._waiting[key]
                     self._refuse(key, PushEnd.EXPIRED)
                 elif "prefill_request_id" in first or now - claim.expected_at > (
-                    timeout if is_watched else _UNWATCHED_TTL_S
+                    timeout if is_watched else timing.UNWATCHED_TTL_S
                 ):
                     del self._waiting[key]
                     self._refuse(key, PushEnd.FAILED)
@@ -364,7 +351,7 @@ class PushSender:
             list_name(push.transfer_id)
             for push in self._pushes.values()
             if push.state is PushState.COMPUTING
-            or now - push.finished_at <= _UNAWAITED_TTL_S
+            or now - push.finished_at <= timing.UNAWAITED_TTL_S
         }
         for request_id in list(self._unclaimed):
             push = self._pushes[request_id]
@@ -376,7 +363,7 @@ class PushSender:
 
     def _is_absent(self, claim: Claim, now: float, is_busy: bool) -> bool:
         """A busy engine tells its workers of a new prefill only some steps later."""
-        if now - claim.expected_at < ABSENT_AFTER_S:
+        if now - claim.expected_at < timing.ABSENT_AFTER_S:
             return False
         if claim.late_at_step is None:
             claim.late_at_step = self._num_steps
@@ -410,7 +397,7 @@ class PushSender:
             return exact in self._expired
         return (
             claim.first["transfer_id"] in self._expired
-            and now - claim.arrived_at > _OWN_PREFILL_WAIT_S
+            and now - claim.arrived_at > timing.OWN_PREFILL_WAIT_S
         )
 
     def _waiting_state(self, request_ids: Iterable[str]) -> int:
@@ -432,7 +419,7 @@ class PushSender:
         self, claim: Claim, named: Mapping[str, Push], now: float
     ) -> None:
         """Its consumer must not compute the prompt, so it hears of no other end."""
-        if now - claim.arrived_at < _OWN_PREFILL_WAIT_S:
+        if now - claim.arrived_at < timing.OWN_PREFILL_WAIT_S:
             return
         self._refuse(claim.key, PushEnd.LACKS_MEDIA)
         # As a cancellation of that prefill, which frees it once it has finished.
@@ -456,7 +443,7 @@ class PushSender:
         finished = next((each for each in named if each in self._unclaimed), None)
         if (
             finished is None
-            or now - claim.arrived_at < _OWN_PREFILL_WAIT_S
+            or now - claim.arrived_at < timing.OWN_PREFILL_WAIT_S
             or any(claim.owns(*each) for each in named.items())
         ):
             return False

@@ -8,6 +8,7 @@ reused by then, the consumer would take another request's KV for its own.
 
 from collections.abc import Callable, Container
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.backlog import Backlog
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push_record import (
     Push,
@@ -17,9 +18,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push_record import
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.quarantine import (
     QuarantineRequests,
 )
-
-# Interval (s) at which to retry the writes that were put off, if none has ended.
-_RETRY_INTERVAL_S = 0.1
 
 
 class PushWrites:
@@ -92,7 +90,7 @@ class PushWrites:
         waiting = [push for push in self._pushes.values() if push.put_off]
         if not waiting or (now := self._clock()) < self._next_retry:
             return []
-        self._next_retry = now + _RETRY_INTERVAL_S
+        self._next_retry = now + timing.REVIEW_INTERVAL_S
         writes = [write for push in waiting for write in push.put_off.values()]
         for push in waiting:
             push.put_off = {}

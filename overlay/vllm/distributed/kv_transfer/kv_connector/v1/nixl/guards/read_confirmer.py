@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.load_failure import (
     LoadFailure,
 )
@@ -23,10 +24,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
     prefill_key,
 )
 
-# How long (s) to wait for an answer, rather than a whole step. While other reads
-# are moving, the answer may be queued behind them.
-_WAIT_S, _WAIT_BEHIND_READS_S = 0.01, 0.001
-_POLL_INTERVAL_S = 0.00005
 _MAX_RELEASED = 65536
 STALE_BLOCKS = (
     "The producer no longer holds this request's KV: it has been read before, or its "
@@ -74,7 +71,9 @@ class ReadConfirmer:
         asked = set(filter(self._ask, drained))
         done, failures = drained - asked, list[LoadFailure]()
         is_behind = not asked or self._loads.is_any_moving()
-        give_up = self._clock() + (_WAIT_BEHIND_READS_S if is_behind else _WAIT_S)
+        give_up = self._clock() + (
+            timing.CONFIRM_WAIT_BEHIND_READS_S if is_behind else timing.CONFIRM_WAIT_S
+        )
         while True:
             for agent, request_id, state in self._reader.poll():
                 load = self._loads.get(request_id)
@@ -96,7 +95,7 @@ class ReadConfirmer:
                     done.add(request_id)
             if asked <= done or self._clock() > give_up:
                 return done, failures
-            time.sleep(_POLL_INTERVAL_S)
+            time.sleep(timing.CONFIRM_POLL_INTERVAL_S)
 
     def ask_if_back(self, request_id: str) -> None:
         """Put a question to the producers of a load that has just been abandoned.

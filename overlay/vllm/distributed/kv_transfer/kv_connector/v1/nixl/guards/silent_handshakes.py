@@ -10,12 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import Address
-
-# A handshake that fails sooner (s) is cheap to repeat.
-_SLOW_S = 2.0
-# Long enough (s) for the queued loads to fail, and short beside an engine's restart.
-_REMEMBER_S = 1.0
 
 
 class SilentHandshakes:
@@ -28,8 +24,11 @@ class SilentHandshakes:
     def note_failure(
         self, engine_id: str, address: Address, started_at: float, failed: Future[Any]
     ) -> None:
-        if (now := self._clock()) - started_at > _SLOW_S:
-            self._failed[engine_id, address] = now + _REMEMBER_S, failed
+        if (now := self._clock()) - started_at > timing.SLOW_HANDSHAKE_S:
+            self._failed[engine_id, address] = (
+                now + timing.FAILED_HANDSHAKE_TTL_S,
+                failed,
+            )
 
     def recent(self, engine_id: str, address: Address) -> Future[Any] | None:
         now = self._clock()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.quarantine import (
     BlockQuarantine,
 )
@@ -17,7 +18,6 @@ logger = init_logger(__name__)
 
 STUCK_PEERS_MSG = b"stuck_peers"
 COMMAND = "python3 -m vllm.distributed.kv_transfer.stuck_peers"
-_LOG_INTERVAL_S = 60.0
 
 
 class StuckPeers:
@@ -53,7 +53,7 @@ class StuckPeers:
         for address in self._logged - addresses:
             logger.info("No transfer with %s is stuck any more.", address)
         if addresses - self._logged or (addresses and now >= self._next_log):
-            self._next_log = now + _LOG_INTERVAL_S
+            self._next_log = now + timing.STUCK_LOG_INTERVAL_S
             logger.warning(
                 "Transfers with %s are stuck, and keep %d KV cache blocks in "
                 "quarantine. If such a peer no longer exists, run: %s --engine %s:%d "
