@@ -15,7 +15,7 @@ TESTBED := $(BIN)/python -m testbed
 MARKS := not slow
 SEALED := $(filter-out $(NEWEST),$(shell ls patches))
 # Two processes, each with a network of its own. A file's tests stay in one of them.
-PARALLEL := --dist=loadfile --tx '2*popen//python=python -m testbed.sandbox'
+PARALLEL := --dist=loadfile --tx '2*popen//python=python -m testbed.setup.sandbox'
 
 .NOTPARALLEL:
 .PHONY: help demo quick test test-full lint format test-tools test-connector \

@@ -12,9 +12,11 @@ from benchmarks import report
 from benchmarks.results import Comparison, Result, Skipped
 from benchmarks.settings import MODEL_VARIABLE, NO_GUEST_VARIABLE, PACKAGES_VARIABLE
 from stagewise.errors import StagewiseError
-from testbed import demo, guest_files, provision, sandbox, trees
-from testbed.cache import CHECKOUT, SetupError, progress
-from testbed.checkout import code_digest
+from testbed import demo
+from testbed.maintain.checkout import code_digest
+from testbed.setup import provision, sandbox, trees
+from testbed.setup.cache import CHECKOUT, SetupError, progress
+from testbed.store import guest_files
 
 NAMES = [
     "serving",

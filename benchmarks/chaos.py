@@ -4,8 +4,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from testbed import provision
-from testbed.chaos import Chaos
+from testbed.faults.chaos import Chaos
+from testbed.setup import provision
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.results import Comparison, Effort
 from benchmarks.service import Service, measure, starts
 from testbed import models
-from testbed.engines import Engine
+from testbed.engines.servers import Engine
 
 
 def _prompts(length: int, turn: int) -> list[list[int]]:

@@ -19,8 +19,8 @@ from benchmarks.results import Comparison, Effort, Result, Skipped, interleave
 from benchmarks.rig import LLAMA_70B, TINY, cache_bytes
 from benchmarks.settings import NO_GUEST_VARIABLE
 from benchmarks.store_rigs import CHUNK_TOKENS, THREADS, StoreRig
-from testbed import infinistore
 from testbed.sim.pair import new_prompt
+from testbed.store import infinistore
 
 MEASURE = "InfiniStore load"
 OBJECT_BYTES = 2 << 20

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.results import Comparison, Effort, interleave
-from testbed.cache import CACHE
+from testbed.setup.cache import CACHE
 from testbed.sim.engine import SimEngine
 from testbed.sim.model import Model
 from testbed.sim.pair import new_prompt

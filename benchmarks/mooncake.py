@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from benchmarks.rig import Rig
 from benchmarks.settings import PACKAGES_VARIABLE
-from testbed.engines import free_port
+from testbed.engines.servers import free_port
 from vllm.config import KVTransferConfig
 
 CONNECTORS = {"pull": "MooncakePullConnector", "push": "MooncakeConnector"}

@@ -13,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.results import Effort, interleave
-from testbed import models, pairs
-from testbed.engines import process_tree, wait_until
+from testbed import models
+from testbed.engines.servers import process_tree, wait_until
+from testbed.judges import pairs
 
 _STARTS = 6
 NEW_TOKENS = 16

@@ -14,8 +14,9 @@ from typing import Any
 
 from benchmarks.results import Comparison, Effort, Result
 from benchmarks.service import Service, measure, starts
-from testbed import models, provision
-from testbed.engines import Engine
+from testbed import models
+from testbed.engines.servers import Engine
+from testbed.setup import provision
 
 # NIXL's mode, or None for no connector, and each engine's layout.
 CASES: list[tuple[str | None, list[str]]] = [

@@ -18,7 +18,7 @@ from benchmarks.results import Comparison, Effort, Result, interleave
 from benchmarks.rig import TINY, Rig
 from benchmarks.settings import TMPFS
 from benchmarks.store_rigs import StoreRig
-from testbed import provision, sandbox
+from testbed.setup import provision, sandbox
 from testbed.sim.engine import run_until
 from testbed.sim.pair import new_prompt
 

@@ -13,8 +13,8 @@ from benchmarks.results import Comparison, Effort, Result, interleave
 from benchmarks.rig import LLAMA_70B, TINY
 from benchmarks.settings import TMPFS
 from benchmarks.store_rigs import CHUNK_TOKENS, THREADS, StoreRig, TieringRig
-from testbed import store
 from testbed.sim.pair import new_prompt
+from testbed.store import objects as store
 from vllm.distributed.kv_transfer.kv_connector.v1.aibrix import spec
 
 OTHER_LAYOUTS = ("2x2", "1x3")

@@ -10,8 +10,8 @@ import psutil
 
 from benchmarks.rig import Rig, cache_bytes
 from stagewise_testbed import fake_cuda
-from testbed import store
 from testbed.sim.engine import run_until
+from testbed.store import objects as store
 from vllm.config import KVTransferConfig
 
 CHUNK_TOKENS = 256

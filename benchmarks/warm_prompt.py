@@ -11,8 +11,9 @@ from typing import Any
 
 from benchmarks.results import Comparison, Effort, Result, Skipped, interleave
 from benchmarks.settings import MODEL_VARIABLE, TMPFS
-from testbed import demo, models, store
-from testbed.engines import Engine, wait_until
+from testbed import demo, models
+from testbed.engines.servers import Engine, wait_until
+from testbed.store import objects as store
 
 MEASURE = "Time to first token from the store"
 CHUNK_TOKENS = 256

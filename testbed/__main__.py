@@ -5,22 +5,19 @@ import sys
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
-from testbed import (
-    cuda,
-    guest_files,
-    libfabric,
+from testbed import cuda
+from testbed.gpu import bundle, rehearsal
+from testbed.maintain import (
     line_coverage,
     overlay_types,
     patch_index,
     pins,
-    provision,
     release,
-    sandbox,
     tiers,
-    trees,
 )
-from testbed.cache import SetupError
-from testbed.gpu import bundle, rehearsal
+from testbed.setup import libfabric, provision, sandbox, trees
+from testbed.setup.cache import SetupError
+from testbed.store import guest_files
 
 
 def _run(args):

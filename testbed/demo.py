@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from stagewise import cli
-from testbed import provision
-from testbed.cache import progress
+from testbed.setup import provision
+from testbed.setup.cache import progress
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "In one sentence, why is the sky blue?"
@@ -62,8 +62,9 @@ def _load(folder):
 
 
 def main(folder=None):
-    from testbed import pairs, trees
-    from testbed.engines import Engine, StartError, wait_until
+    from testbed.engines.servers import Engine, StartError, wait_until
+    from testbed.judges import pairs
+    from testbed.setup import trees
 
     model, prompt, show = _load(folder)
     logs = Path(tempfile.mkdtemp(prefix="stagewise-demo-"))

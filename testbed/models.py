@@ -7,7 +7,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION, cached
+from testbed.setup.cache import CHECKOUT, ON_0_10, VLLM_VERSION, cached
 
 VOCABULARY = 1024
 NEW_TOKENS = 8

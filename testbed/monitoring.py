@@ -4,8 +4,8 @@ import re
 import shutil
 from urllib.request import urlopen
 
-from testbed.cache import CHECKOUT, cached
-from testbed.system import run
+from testbed.setup.cache import CHECKOUT, cached
+from testbed.setup.system import run
 
 FOLDER = CHECKOUT / "deploy/monitoring"
 

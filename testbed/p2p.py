@@ -14,8 +14,8 @@ from unittest.mock import Mock
 import torch
 import torch.distributed as dist
 
-from testbed.cache import ON_0_10
-from testbed.engines import kill_tree, wait_until
+from testbed.engines.servers import kill_tree, wait_until
+from testbed.setup.cache import ON_0_10
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators import all_reduce_utils
 from vllm.distributed.device_communicators import custom_all_reduce as car

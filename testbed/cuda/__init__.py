@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from testbed import provision, sandbox
-from testbed.cache import cached
-from testbed.system import require_build_machine, run
+from testbed.setup import provision, sandbox
+from testbed.setup.cache import cached
+from testbed.setup.system import require_build_machine, run
 
 _HERE = Path(__file__).parent
 # vLLM looks for the runtime by this name among the libraries that it has loaded.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from testbed import sandbox
+from testbed.setup import sandbox
 
 GPUS = ("Hopper", "Blackwell")
 

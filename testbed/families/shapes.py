@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from testbed.cache import cached
+from testbed.setup.cache import cached
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 

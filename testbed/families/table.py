@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from testbed.cache import CHECKOUT
 from testbed.families.case import GPUS, Case, Outcome, runner
 from testbed.families.shapes import FAMILIES, MTP
+from testbed.setup.cache import CHECKOUT
 
 PAGE = CHECKOUT / "docs/support.md"
 _PAIRS = [("2x2", "2x3"), ("2x2", "4x2:2,*"), ("4x2", "2x2"), ("8x1", "1x3")]

@@ -12,13 +12,13 @@ from unittest.mock import Mock
 from msgspec import msgpack
 
 import stagewise_testbed
-from testbed import store
 from testbed.families.case import Case, Outcome
 from testbed.families.model import FamilyModel, model_of
 from testbed.families.shapes import FAMILIES
 from testbed.sim import model as toy
 from testbed.sim.engine import Reply, SimEngine, run_until
 from testbed.sim.pair import Pair, new_prompt
+from testbed.store import objects as store
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import (
     base_scheduler,
     base_worker,

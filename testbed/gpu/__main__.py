@@ -11,10 +11,10 @@ from pathlib import Path
 from stagewise.apply import applier
 from stagewise.apply.tree import Tree
 from stagewise.errors import StagewiseError
-from testbed import provision, sandbox, trees
-from testbed.cache import CHECKOUT, SetupError, cached
 from testbed.gpu import bundle
-from testbed.system import run
+from testbed.setup import provision, sandbox, trees
+from testbed.setup.cache import CHECKOUT, SetupError, cached
+from testbed.setup.system import run
 
 
 def _require_gpu() -> None:

@@ -11,9 +11,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from testbed import provision, trees
-from testbed.cache import CHECKOUT, VLLM_VERSION, SetupError, cached
-from testbed.system import require_programs, run
+from testbed.setup import provision, trees
+from testbed.setup.cache import CHECKOUT, VLLM_VERSION, SetupError, cached
+from testbed.setup.system import require_programs, run
 
 PYTHON = "3.12"
 LIMIT_BYTES = 64 << 20

@@ -5,9 +5,10 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from testbed import cuda, provision
-from testbed.cache import CHECKOUT, cached
+from testbed import cuda
 from testbed.gpu import bundle
+from testbed.setup import provision
+from testbed.setup.cache import CHECKOUT, cached
 
 _REQUIREMENTS = CHECKOUT / "requirements/gpu-machine.txt"
 _ARGS = (

@@ -16,10 +16,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from testbed import trees
-from testbed.cache import CHECKOUT
-from testbed.engines import kill_tree
+from testbed.engines.servers import kill_tree
 from testbed.gpu import trials
+from testbed.setup import trees
+from testbed.setup.cache import CHECKOUT
 
 _WRITERS = "writers"
 _NAMES = [*trials.TRIALS, _WRITERS]

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 
-from testbed import pairs, reuse, store
-from testbed.engines import Engine, wait_until
+from testbed.engines.servers import Engine, wait_until
 from testbed.gpu import ONE_GPU
 from testbed.gpu.judge import Judge
+from testbed.judges import pairs, reuse
 from testbed.layout import Layout
+from testbed.store import objects as store
 
 # Within a block; across a few; beyond a window; in two steps of the scheduler.
 LENGTHS = (5, 33, 95, 257, 700, 2500)

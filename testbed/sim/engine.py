@@ -13,7 +13,7 @@ from unittest.mock import Mock, patch
 
 from msgspec import msgpack
 
-from testbed.engines import CONNECTORS, free_port
+from testbed.engines.servers import CONNECTORS, free_port
 from testbed.layout import Layout
 from testbed.sim.executor import SimExecutor
 from vllm import SamplingParams

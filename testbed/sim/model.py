@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import transformers
 
-from testbed.cache import cached
+from testbed.setup.cache import cached
 from testbed.sim.layers import PRIME, AttentionLayer, StateLayer
 from testbed.sim.worker import Worker
 

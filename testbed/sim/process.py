@@ -7,7 +7,7 @@ import signal
 
 import psutil
 
-from testbed.engines import wait_until
+from testbed.engines.servers import wait_until
 from testbed.sim.engine import Reply, SimEngine
 
 _CONTEXT = multiprocessing.get_context("forkserver")

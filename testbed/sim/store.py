@@ -4,10 +4,10 @@ import time
 from collections import Counter
 
 from stagewise_testbed import fake_copies
-from testbed import store
 from testbed.sim import model as toy
 from testbed.sim.engine import SimEngine, run_until
 from testbed.sim.pair import new_prompt
+from testbed.store import objects as store
 from vllm.config import KVTransferConfig
 
 CHUNK = 64

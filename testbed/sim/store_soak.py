@@ -15,11 +15,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from testbed import store
 from testbed.sim import model as toy
 from testbed.sim.engine import run_until
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK, StoreEngine
+from testbed.store import objects as store
 
 LIMIT = 3 << 20
 LAYOUTS = ("2x2", "1x3:1,4,1", "4x1")

@@ -2,10 +2,11 @@
 
 import pytest
 
-from stagewise.check.model import ATTENTION, read_model
-from stagewise.check.pair import Layout
-from testbed import flags, models
-from testbed.cache import CHECKOUT, ON_0_10, VLLM_VERSION
+from stagewise.check.models.model import ATTENTION, read_model
+from stagewise.check.models.pair import Layout
+from testbed import models
+from testbed.maintain import flags
+from testbed.setup.cache import CHECKOUT, ON_0_10, VLLM_VERSION
 from vllm.config import ModelConfig
 from vllm.distributed.utils import get_pp_indices
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from testbed.cache import CHECKOUT
+from testbed.setup.cache import CHECKOUT
 
 slow = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stagewise import cli
-from testbed.cache import CHECKOUT
+from testbed.setup.cache import CHECKOUT
 from tests.check.test_manifests import CASES, MANIFESTS, container, deployment
 from tests.check.test_places import FILES
 

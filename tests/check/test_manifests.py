@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from testbed.cache import CHECKOUT
+from testbed.setup.cache import CHECKOUT
 
 MANIFESTS = Path(__file__).with_name("manifests")
 OURS, STOCK = "vllm-stagewise:v0.36.0", "vllm/vllm-openai:v0.35.0"
@@ -539,7 +539,7 @@ def test_anchors_and_merge_keys(stagewise, tmp_path):
 
 def test_every_code_is_documented():
     source = "".join(
-        f.read_text() for f in CHECKOUT.glob("tools/stagewise/check/*_rules.py")
+        f.read_text() for f in CHECKOUT.glob("tools/stagewise/check/rules/*.py")
     )
     tested = " ".join(codes for _, codes in CASES.values()).lower().split()
     # It needs --model, and has a test of its own.

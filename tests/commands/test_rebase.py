@@ -4,8 +4,9 @@ import subprocess
 
 import pytest
 
-from stagewise.series import export_command, load_series, rebase_command
-from testbed import provision
+from stagewise.maintain import export_command, rebase_command
+from stagewise.series import load_series
+from testbed.setup import provision
 from tests.applier import samples
 from tests.applier.samples import PATCHED, read, write
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from testbed import store
+from testbed.store import objects as store
 
 DAY = 86400
 # A chunk here has one file of a page, and in format 1 a marker as well.

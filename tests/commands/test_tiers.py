@@ -1,7 +1,7 @@
 """`make test-full` runs again only what has not passed on this code."""
 
-from stagewise.series.git import git
-from testbed import tiers
+from stagewise.maintain.git import git
+from testbed.maintain import tiers
 
 MAKEFILE = """\
 MARKS := not slow

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from testbed.setup.cache import ON_0_35
 from testbed.sim.model import Model
 from testbed.sim.pair import new_prompt
 
@@ -54,7 +55,10 @@ def test_but_its_blocks_are_cut_between_its_pages(pair, mode):
 
 
 def test_which_backends_store_rows():
-    from vllm.distributed.kv_transfer.row_backends import is_row_backend
+    if ON_0_35:
+        from vllm.distributed.kv_transfer.row_backends import is_row_backend
+    else:
+        from vllm.distributed.kv_transfer.layouts.row_backends import is_row_backend
 
     assert is_row_backend("TRITON_ATTN", on_cuda=False)
     assert not is_row_backend("CPU_ATTN", on_cuda=False)

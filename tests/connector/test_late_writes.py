@@ -7,7 +7,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from testbed.connections import bytes_moved, sockets_of
+from testbed.engines.connections import bytes_moved, sockets_of
 from testbed.sim.model import Model
 from testbed.sim.pair import Pair, new_prompt
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from testbed import libfabric
+from testbed.setup import libfabric
 from testbed.sim.pair import Pair, new_prompt
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])

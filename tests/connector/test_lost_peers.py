@@ -12,7 +12,7 @@ import uuid
 import psutil
 import pytest
 
-from testbed.hosts import pod_address
+from testbed.engines.hosts import pod_address
 from testbed.sim.pair import Pair, new_prompt
 
 pytestmark = pytest.mark.matrix
@@ -126,7 +126,7 @@ def test_a_peer_is_dropped_behind_a_meshs_proxy(start, proxy):
 
 def test_ucx_over_tcp_dies_with_its_reader():
     """When this fails, UCX has been mended, and the docs and `check` can say so."""
-    command = [sys.executable, "-m", "testbed.ucx_dying_reader"]
+    command = [sys.executable, "-m", "testbed.faults.ucx_dying_reader"]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert "the server died" in ended.stdout and "unexpected error" in ended.stderr
 

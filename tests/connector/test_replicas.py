@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from testbed.engines import free_port
+from testbed.engines.servers import free_port
 from testbed.sim.engine import SimEngine
 from testbed.sim.pair import Pair, new_prompt
 from tests.connector.conftest import DENSE

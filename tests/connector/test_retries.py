@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.engines import free_port
+from testbed.engines.servers import free_port
 from testbed.sim.pair import Pair, lag, new_prompt
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from testbed.cache import CHECKOUT
+from testbed.setup.cache import CHECKOUT
 from testbed.sim.model import BLOCK_SIZE, Model
 from testbed.sim.pair import new_prompt
 

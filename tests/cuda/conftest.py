@@ -1,8 +1,8 @@
 import pytest
 
-from testbed.failures import assert_ends  # noqa: F401
-from testbed.launch import launch  # noqa: F401
-from testbed.two_hosts import across  # noqa: F401
+from testbed.engines.launch import launch  # noqa: F401
+from testbed.engines.two_hosts import across  # noqa: F401
+from testbed.faults.failures import assert_ends  # noqa: F401
 
 
 @pytest.fixture

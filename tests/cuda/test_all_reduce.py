@@ -5,9 +5,11 @@ import re
 
 import pytest
 
-from testbed import cuda, pairs, sandbox
-from testbed.engines import StartError
-from testbed.two_hosts import RAY
+from testbed import cuda
+from testbed.engines.servers import StartError
+from testbed.engines.two_hosts import RAY
+from testbed.judges import pairs
+from testbed.setup import sandbox
 
 pytestmark = pytest.mark.slow
 PCIE = "--worker-cls=fake_gpu.workers.PcieWorker"

@@ -6,8 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from testbed import models, pairs, reuse, store, trees
-from testbed.engines import process_tree, wait_until
+from testbed import models
+from testbed.engines.servers import process_tree, wait_until
+from testbed.judges import pairs, reuse
+from testbed.setup import trees
+from testbed.store import objects as store
 
 slow = pytest.mark.slow
 CUT = "--block-size=48"

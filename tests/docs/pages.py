@@ -5,7 +5,7 @@ import re
 import shlex
 from typing import NamedTuple
 
-from testbed.cache import CHECKOUT
+from testbed.setup.cache import CHECKOUT
 
 PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
 _BLOCK = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from stagewise import cli
-from testbed.cache import CHECKOUT
+from testbed.setup.cache import CHECKOUT
 from tests.docs.pages import PAGES, commands, prose
 from tests.packaging.test_manual import LOCAL
 

@@ -6,8 +6,8 @@ import requests
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from testbed import pairs
-from testbed.engines import REQUEST_SECONDS
+from testbed.engines.servers import REQUEST_SECONDS
+from testbed.judges import pairs
 
 # Beside those of a prefill's reply, the fields that some part of vLLM reads.
 _FIELDS = ["transfer_id", "request_name", "sample_index", "other_prompts"]

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from testbed import pairs
+from testbed.judges import pairs
 
 slow = pytest.mark.slow
 

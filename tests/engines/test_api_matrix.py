@@ -7,9 +7,12 @@ import contextlib
 
 import pytest
 
-from testbed import api_matrix, models, provision, proxy
-from testbed.api_matrix import CELLS, Matrix
-from testbed.engines import Engine
+from testbed import models
+from testbed.engines import proxy
+from testbed.engines.servers import Engine
+from testbed.judges import api_matrix
+from testbed.judges.api_matrix import CELLS, Matrix
+from testbed.setup import provision
 
 slow = pytest.mark.slow
 

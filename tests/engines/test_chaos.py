@@ -2,8 +2,8 @@
 
 import pytest
 
-from testbed.chaos import FAULTS, Chaos
-from testbed.chaos_clients import HABITS
+from testbed.faults.chaos import FAULTS, Chaos
+from testbed.faults.chaos_clients import HABITS
 
 slow = pytest.mark.slow
 FREEZE, PARTITION, KILL, *_ = (fault for fault in FAULTS if fault[1] == "producer")

@@ -6,9 +6,10 @@ import itertools
 import pytest
 import requests
 
-from testbed import pairs, trees
-from testbed.cache import VLLM_VERSION
-from testbed.engines import wait_until
+from testbed.engines.servers import wait_until
+from testbed.judges import pairs
+from testbed.setup import trees
+from testbed.setup.cache import VLLM_VERSION
 
 LAYOUTS = ["1x1", "2x1", "1x2", "2x2", "1x3", "1x4"]
 IN_MAKE_TEST = {("1x1", "2x2"), ("2x2", "1x4"), ("1x4", "1x1")}

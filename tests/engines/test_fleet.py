@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.fleet import Fleet
+from testbed.faults.fleet import Fleet
 
 
 @pytest.mark.slow

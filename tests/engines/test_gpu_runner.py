@@ -7,9 +7,12 @@ import subprocess
 import pytest
 import requests
 
-from testbed import models, pairs, provision, reuse, store, trees, turns
-from testbed.cache import CHECKOUT
-from testbed.engines import DEFAULT_ARGS, wait_until
+from testbed import models
+from testbed.engines.servers import DEFAULT_ARGS, wait_until
+from testbed.judges import pairs, reuse, turns
+from testbed.setup import provision, trees
+from testbed.setup.cache import CHECKOUT
+from testbed.store import objects as store
 
 slow = pytest.mark.slow
 DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}

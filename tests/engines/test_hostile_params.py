@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from testbed import pairs
+from testbed.judges import pairs
 from tests.engines import hostile
 
 

@@ -6,9 +6,11 @@ import time
 import pytest
 
 from stagewise.verify import proof
-from testbed import models, pairs, trees
-from testbed.engines import Engine, free_port, wait_until
-from testbed.proxy import meddler, router
+from testbed import models
+from testbed.engines.proxy import meddler, router
+from testbed.engines.servers import Engine, free_port, wait_until
+from testbed.judges import pairs
+from testbed.setup import trees
 from tests.engines.verifying import run_verify
 
 slow = pytest.mark.slow

@@ -5,10 +5,11 @@ Only the model, the addresses and the testbed's arguments for a CPU are filled i
 
 import pytest
 
-from testbed import pairs, store
-from testbed.cache import CHECKOUT
-from testbed.hosts import Host
-from testbed.proxy import running_router
+from testbed.engines.hosts import Host
+from testbed.engines.proxy import running_router
+from testbed.judges import pairs
+from testbed.setup.cache import CHECKOUT
+from testbed.store import objects as store
 from tests.docs import pages
 from tests.engines.verifying import run_verify
 

@@ -7,8 +7,9 @@ import requests
 import torch
 from safetensors.torch import save_file
 
-from testbed import models, pairs
-from testbed.engines import Engine, wait_until
+from testbed import models
+from testbed.engines.servers import Engine, wait_until
+from testbed.judges import pairs
 
 pytestmark = pytest.mark.slow
 DEVELOP = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}

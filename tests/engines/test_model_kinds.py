@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from testbed import pairs
+from testbed.judges import pairs
 
 # Each engine feeds those after it.
 LAYOUTS = {

@@ -9,8 +9,9 @@ import requests
 import tokenizers
 import transformers
 
-from testbed import models, pairs
-from testbed.engines import wait_until
+from testbed import models
+from testbed.engines.servers import wait_until
+from testbed.judges import pairs
 
 pytestmark = pytest.mark.slow
 CACHING = ["--enable-prefix-caching"]

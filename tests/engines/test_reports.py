@@ -5,9 +5,11 @@ import re
 import numpy
 import pytest
 
-from testbed import models, pairs, provision
-from testbed.engines import StartError
-from testbed.ray_cluster import ray_cluster
+from testbed import models
+from testbed.engines.ray_cluster import ray_cluster
+from testbed.engines.servers import StartError
+from testbed.judges import pairs
+from testbed.setup import provision
 
 RAY = ["--distributed-executor-backend", "ray"]
 

@@ -4,9 +4,11 @@ import copy
 
 import pytest
 
-from testbed import monitoring, pairs, trees
-from testbed.engines import wait_until
-from testbed.proxy import router
+from testbed import monitoring
+from testbed.engines.proxy import router
+from testbed.engines.servers import wait_until
+from testbed.judges import pairs
+from testbed.setup import trees
 from tests.engines import hostile
 from tests.engines.verifying import run_verify
 

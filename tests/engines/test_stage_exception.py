@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.two_hosts import RAY
+from testbed.engines.two_hosts import RAY
 
 slow = pytest.mark.slow
 FAILING = "--worker-cls=stagewise_testbed.workers.FailingWorker"

@@ -5,8 +5,9 @@ import itertools
 import pytest
 import requests
 
-from testbed import pairs, provision, trees
-from testbed.engines import wait_until
+from testbed.engines.servers import wait_until
+from testbed.judges import pairs
+from testbed.setup import provision, trees
 
 UNPROVEN = {"kv_connector_extra_config": {"check_input": False}}
 

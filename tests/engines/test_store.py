@@ -5,9 +5,11 @@ import shutil
 import pytest
 
 from stagewise.verify import store_proof
-from testbed import monitoring, pairs, reuse, store
-from testbed.engines import wait_until
-from testbed.proxy import meddler
+from testbed import monitoring
+from testbed.engines.proxy import meddler
+from testbed.engines.servers import wait_until
+from testbed.judges import pairs, reuse
+from testbed.store import objects as store
 from tests.engines.verifying import run_verify
 
 OTHERS = ("1x1", "4x1", "1x3:1,4,1")

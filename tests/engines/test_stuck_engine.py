@@ -4,8 +4,8 @@ import psutil
 import pytest
 import requests
 
-from testbed import pairs
-from testbed.engines import wait_until
+from testbed.engines.servers import wait_until
+from testbed.judges import pairs
 
 
 @pytest.mark.slow

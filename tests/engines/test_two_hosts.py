@@ -8,16 +8,17 @@ import sys
 import pytest
 import requests
 
-from testbed import pairs, provision, trees
-from testbed.engines import StartError
-from testbed.hosts import Host
-from testbed.ray_cluster import ray_cluster, ray_node
-from testbed.two_hosts import (
+from testbed.engines.hosts import Host
+from testbed.engines.ray_cluster import ray_cluster, ray_node
+from testbed.engines.servers import StartError
+from testbed.engines.two_hosts import (
     ON_THE_DRIVER,
     RAY,
     REPORTING,
     assert_store_variables,
 )
+from testbed.judges import pairs
+from testbed.setup import provision, trees
 
 
 @pytest.mark.parametrize("mode", ["pull", pytest.param("push", marks=pytest.mark.slow)])
@@ -90,7 +91,13 @@ def test_a_node_that_an_elastic_engine_would_grow_onto(tmp_path):
         second.hide(cluster["RAY_TMPDIR"])
         with ray_node(cluster, 1, tmp_path, provision.stock_tree(), second):
             result = subprocess.run(
-                [*head.prefix, sys.executable, "-m", "testbed.scale_up", second.ip],
+                [
+                    *head.prefix,
+                    sys.executable,
+                    "-m",
+                    "testbed.engines.scale_up",
+                    second.ip,
+                ],
                 env=os.environ | head.env | cluster,
                 capture_output=True,
                 text=True,

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 
-from testbed.engines import free_port
+from testbed.engines.servers import free_port
 from tests.engines.verifying import run_verify
 
 pytestmark = pytest.mark.slow

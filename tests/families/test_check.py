@@ -9,13 +9,13 @@ from typing import get_args
 
 import pytest
 
-from stagewise.check import caches
-from stagewise.check.dtypes import DTYPES, ITEM_BYTES
-from stagewise.check.model import read_model
-from stagewise.check.pair import Layout, plan_pair
-from testbed import sandbox
-from testbed.cache import CHECKOUT
+from stagewise.check.models import caches
+from stagewise.check.models.dtypes import DTYPES, ITEM_BYTES
+from stagewise.check.models.model import read_model
+from stagewise.check.models.pair import Layout, plan_pair
 from testbed.families.shapes import FAMILIES, Family
+from testbed.setup import sandbox
+from testbed.setup.cache import CHECKOUT
 from vllm.config.cache import CacheDType
 
 _SMALL = {"num_hidden_layers": 4}

@@ -1,6 +1,6 @@
 import pytest
 
-from testbed import infinistore
+from testbed.store import infinistore
 from tests.connector.conftest import seeded, vllm_log  # noqa: F401
 from tests.engines.conftest import launch  # noqa: F401
 

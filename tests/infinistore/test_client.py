@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy
 import pytest
 
-from testbed import guest_files, infinistore
 from testbed.sim.engine import run_until
 from testbed.sim.model import Model, answer
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK, StoreEngine
+from testbed.store import guest_files, infinistore
 from vllm.distributed.kv_transfer.kv_connector.v1 import aibrix
 from vllm.distributed.kv_transfer.kv_connector.v1.aibrix.store_client import tables
 

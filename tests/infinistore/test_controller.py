@@ -5,8 +5,8 @@ import subprocess
 
 import yaml
 
-from testbed import guest_files, infinistore
-from testbed.cache import CHECKOUT
+from testbed.setup.cache import CHECKOUT
+from testbed.store import guest_files, infinistore
 
 MANIFEST = yaml.safe_load((CHECKOUT / "deploy/kubernetes/kvcache.yaml").read_text())
 PARSE = (

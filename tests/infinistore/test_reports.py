@@ -6,9 +6,11 @@ import hashlib
 import numpy
 import pytest
 
-from testbed import infinistore, pairs, reuse, store
-from testbed.hosts import Host
-from testbed.ray_cluster import ray_cluster, ray_node
+from testbed.engines.hosts import Host
+from testbed.engines.ray_cluster import ray_cluster, ray_node
+from testbed.judges import pairs, reuse
+from testbed.store import infinistore
+from testbed.store import objects as store
 
 pytestmark = pytest.mark.timeout(1800)
 

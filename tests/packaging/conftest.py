@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from stagewise.series.git import git
-from testbed.cache import CHECKOUT
-from testbed.checkout import files
+from stagewise.maintain.git import git
+from testbed.maintain.checkout import files
+from testbed.setup.cache import CHECKOUT
 
 
 @pytest.fixture(scope="session")

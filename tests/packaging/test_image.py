@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from testbed import provision, trees
-from testbed.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION, cached
-from testbed.system import require_programs, run
+from testbed.setup import provision, trees
+from testbed.setup.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION, cached
+from testbed.setup.system import require_programs, run
 from tests.packaging.buildah import Buildah
 
 SUITE, PYTHON = "bookworm", "3.11"

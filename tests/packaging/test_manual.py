@@ -11,8 +11,8 @@ import sys
 
 import pytest
 
-from testbed import provision, trees
-from testbed.cache import CHECKOUT
+from testbed.setup import provision, trees
+from testbed.setup.cache import CHECKOUT
 from tests.commands.test_store import chunk
 from tests.docs import pages
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from testbed import provision, trees
-from testbed.cache import CHECKOUT
+from testbed.setup import provision, trees
+from testbed.setup.cache import CHECKOUT
 
 
 def run(*command, **options):

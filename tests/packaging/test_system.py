@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from testbed.cache import CHECKOUT
+from testbed.setup.cache import CHECKOUT
 
 
 def test_a_missing_program(tmp_path):

@@ -1,2 +1,2 @@
-from testbed.launch import launch, launch_shared  # noqa: F401
+from testbed.engines.launch import launch, launch_shared  # noqa: F401
 from tests.connector.conftest import pair, start, start_process, vllm_log  # noqa: F401

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from testbed import models, pairs, trees
+from testbed import models
+from testbed.judges import pairs
+from testbed.setup import trees
 
 ONE_ID = {"role": "kv_consumer", "connector": {"engine_id": "decode"}}
 

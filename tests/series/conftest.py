@@ -1,8 +1,8 @@
 import pytest
 
-from stagewise.series.git import git
-from testbed import provision, trees
-from testbed.cache import SEALED
+from stagewise.maintain.git import git
+from testbed.setup import provision, trees
+from testbed.setup.cache import SEALED
 
 collect_ignore = ["test_upstream_rules.py"] if SEALED else []
 

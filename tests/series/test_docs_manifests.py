@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from testbed import provision
+from testbed.setup import provision
 
 _BLOCK = re.compile(r"(?ms)^ *(?:```yaml|cat <<EOF[^\n]*)\n(.*?)^ *(?:```|EOF)$")
 

@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from testbed import provision, sandbox, trees
-from testbed.cache import SEALED
+from testbed.setup import provision, sandbox, trees
+from testbed.setup.cache import SEALED
 
 PATCHES = trees.series().patches
 

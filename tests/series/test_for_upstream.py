@@ -9,10 +9,11 @@ import pytest
 
 from stagewise.apply import applier
 from stagewise.apply.tree import Tree
-from stagewise.series import Series, upstream
-from stagewise.series.git import git
-from testbed import provision, sandbox, trees
-from testbed.cache import ON_0_10, VLLM_VERSION
+from stagewise.maintain import upstream
+from stagewise.maintain.git import git
+from stagewise.series import Series
+from testbed.setup import provision, sandbox, trees
+from testbed.setup.cache import ON_0_10, VLLM_VERSION
 from tests.series.upstream_repository import apply_exported, export
 from tests.upstream import runner
 

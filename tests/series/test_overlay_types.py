@@ -1,7 +1,8 @@
 """The type check of `make lint` sees vLLM's own definitions."""
 
-from testbed import overlay_types, trees
-from testbed.cache import SEALED
+from testbed.maintain import overlay_types
+from testbed.setup import trees
+from testbed.setup.cache import SEALED
 
 if not SEALED:
 

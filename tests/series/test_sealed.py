@@ -10,10 +10,11 @@ import pytest
 
 from stagewise.apply import applier
 from stagewise.apply.tree import Tree
+from stagewise.maintain.git import git
 from stagewise.series import load_series, overlay_folder, supported_versions
-from stagewise.series.git import git
-from testbed import pins, provision, trees
-from testbed.cache import CHECKOUT, NEWEST, SEALED
+from testbed.maintain import pins
+from testbed.setup import provision, trees
+from testbed.setup.cache import CHECKOUT, NEWEST, SEALED
 
 
 def modules(root):

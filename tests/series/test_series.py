@@ -10,10 +10,12 @@ import sys
 import pytest
 
 from stagewise.apply.tree import Tree
-from stagewise.series import overlay_folder, workbench
-from stagewise.series.names import Source, Use, find_gone
-from testbed import patch_index, provision, trees
-from testbed.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION
+from stagewise.maintain import workbench
+from stagewise.maintain.names import Source, Use, find_gone
+from stagewise.series import overlay_folder
+from testbed.maintain import patch_index
+from testbed.setup import provision, trees
+from testbed.setup.cache import CHECKOUT, ON_0_10, SEALED, VLLM_VERSION
 
 PATCHES = trees.series().patches
 MODULES = overlay_folder(CHECKOUT, VLLM_VERSION)

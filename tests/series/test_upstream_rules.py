@@ -10,9 +10,9 @@ import subprocess
 import pytest
 import yaml
 
-from stagewise.series import sending, upstream
-from testbed import provision, trees
-from testbed.cache import CHECKOUT
+from stagewise.maintain import sending, upstream
+from testbed.setup import provision, trees
+from testbed.setup.cache import CHECKOUT
 from tests.series.upstream_repository import apply_exported
 
 SERIES = trees.series()

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from stagewise.errors import StagewiseError
-from stagewise.series import load_series, workbench
+from stagewise.maintain import workbench
+from stagewise.series import load_series
 from tests.applier import samples
 from tests.applier.samples import PATCHED, read, snapshot, write
 

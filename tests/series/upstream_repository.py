@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from stagewise.series.git import git
-from testbed.cache import VLLM_VERSION
+from stagewise.maintain.git import git
+from testbed.setup.cache import VLLM_VERSION
 
 
 def export(stagewise, folder, *names):

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 from stagewise.apply import applier
 from stagewise.apply.tree import Tree
-from testbed import provision, sandbox, trees
-from testbed.cache import VLLM_VERSION
+from testbed.setup import provision, sandbox, trees
+from testbed.setup.cache import VLLM_VERSION
 
 HERE = Path(__file__).parent
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from testbed import trees
-from testbed.cache import ON_0_10
+from testbed.setup import trees
+from testbed.setup.cache import ON_0_10
 from tests.upstream import runner
 
 # An hour, since one test here is all of upstream's.

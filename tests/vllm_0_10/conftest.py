@@ -1,2 +1,2 @@
-from testbed.launch import launch, launch_shared  # noqa: F401
-from testbed.two_hosts import across  # noqa: F401
+from testbed.engines.launch import launch, launch_shared  # noqa: F401
+from testbed.engines.two_hosts import across  # noqa: F401

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from stagewise_testbed.workers import pretend_to_be_on
-from testbed.engines import free_port
-from testbed.rig_0_10 import (
+from testbed.engines.servers import free_port
+from testbed.v0_10.rig import (
     WINDOWED,
     Side,
     assert_decodes,

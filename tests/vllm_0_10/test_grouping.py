@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from testbed.layout import Layout
-from testbed.rig_0_10 import engine_config
+from testbed.v0_10.rig import engine_config
 from vllm.distributed.utils import get_pp_indices
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.engine.core import EngineCore

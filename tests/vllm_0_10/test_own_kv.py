@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from testbed.rig_0_10 import (
+from testbed.v0_10.rig import (
     UNCHECKED,
     WINDOWED,
     Side,

@@ -9,9 +9,11 @@ import re
 import pytest
 import requests
 
-from testbed import models, pairs, provision, trees
-from testbed.engines import Engine
-from testbed.pairs_0_10 import (
+from testbed import models
+from testbed.engines.servers import Engine
+from testbed.judges import pairs
+from testbed.setup import provision, trees
+from testbed.v0_10.pairs import (
     assert_pair_works,
     assert_released,
     error_of,

@@ -7,10 +7,12 @@ import sys
 import numpy
 import pytest
 
-from testbed import models, pairs, provision, sandbox
-from testbed.engines import StartError
-from testbed.pairs_0_10 import assert_pair_works, error_of
-from testbed.ray_cluster import ray_cluster
+from testbed import models
+from testbed.engines.ray_cluster import ray_cluster
+from testbed.engines.servers import StartError
+from testbed.judges import pairs
+from testbed.setup import provision, sandbox
+from testbed.v0_10.pairs import assert_pair_works, error_of
 
 slow = pytest.mark.slow
 RAY = ["--distributed-executor-backend", "ray"]

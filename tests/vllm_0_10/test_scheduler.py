@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 
-from testbed import rig_0_10 as rig
-from testbed.rig_0_10 import model_output, new_prompt, submit, used_blocks
+from testbed.v0_10 import rig
+from testbed.v0_10.rig import model_output, new_prompt, submit, used_blocks
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.v1 import outputs
 from vllm.v1.request import RequestStatus

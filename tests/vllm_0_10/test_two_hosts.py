@@ -4,16 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from testbed import pairs, provision
-from testbed.engines import StartError
-from testbed.hosts import Host
-from testbed.pairs_0_10 import assert_pair_works, not_computed
-from testbed.two_hosts import (
+from testbed.engines.hosts import Host
+from testbed.engines.servers import StartError
+from testbed.engines.two_hosts import (
     ON_THE_DRIVER,
     RAY,
     REPORTING,
     assert_store_variables,
 )
+from testbed.judges import pairs
+from testbed.setup import provision
+from testbed.v0_10.pairs import assert_pair_works, not_computed
 
 pytestmark = pytest.mark.slow
 

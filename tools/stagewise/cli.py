@@ -10,7 +10,7 @@ from stagewise import __version__
 from stagewise.apply import command as apply_command
 from stagewise.check import command as check_command
 from stagewise.errors import StagewiseError
-from stagewise.series import edit_command, export_command, rebase_command
+from stagewise.maintain import edit_command, export_command, rebase_command
 from stagewise.store import command as store_command
 from stagewise.verify import command as verify_command
 

@@ -10,11 +10,13 @@ from collections import Counter
 
 import pytest
 
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
-    pull_loads,
-    quarantine,
-    read_confirmer,
-    status_board,
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import status_board
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.blocks import quarantine
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.pull import (
+    confirmer as read_confirmer,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.pull import (
+    loads as pull_loads,
 )
 
 TIMEOUT, RANKS, SEEDS = 3.0, ("first", "second"), range(400)

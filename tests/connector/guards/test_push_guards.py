@@ -7,16 +7,28 @@ import pytest
 from tests.connector.guards.test_push_protocol import REGISTRATION
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
-    messages,
-    peers,
-    push_ends,
-    push_receiver,
-    push_record,
-    push_sender,
-    push_writes,
-    quarantine,
     status_board,
     timing,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.blocks import quarantine
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import (
+    records as peers,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import (
+    ends as push_ends,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import messages
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import (
+    receiver as push_receiver,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import (
+    record as push_record,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import (
+    sender as push_sender,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import (
+    writes as push_writes,
 )
 
 TIMEOUT = 45

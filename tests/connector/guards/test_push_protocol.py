@@ -10,13 +10,17 @@ from collections import Counter
 import pytest
 
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
-    messages,
-    peers,
-    push_receiver,
-    push_sender,
-    quarantine,
-    status_board,
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import status_board
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.blocks import quarantine
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import (
+    records as peers,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import messages
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import (
+    receiver as push_receiver,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import (
+    sender as push_sender,
 )
 
 TIMEOUT, RANKS, SEEDS = 3.0, (0, 1), range(400)

@@ -7,13 +7,19 @@ from unittest.mock import Mock
 import msgspec
 import pytest
 
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
-    blocked_prefills,
-    peer_shares,
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import shared_prefills
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.blocks import (
     quarantine,
     refusals,
-    shared_prefills,
-    stuck_peers,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.blocks import (
+    shares as peer_shares,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.blocks import (
+    stuck as stuck_peers,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import (
+    blocked as blocked_prefills,
 )
 from vllm.v1.request import RequestStatus
 

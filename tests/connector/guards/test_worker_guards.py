@@ -7,14 +7,26 @@ import pytest
 
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import (
     backlog,
-    lost_peers,
-    peers,
-    pull_loads,
-    quarantine,
-    read_confirmer,
-    side_channel,
-    silent_handshakes,
     status_board,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.blocks import quarantine
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import (
+    channel as side_channel,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import (
+    lost as lost_peers,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import (
+    records as peers,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers import (
+    silent as silent_handshakes,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.pull import (
+    confirmer as read_confirmer,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.pull import (
+    loads as pull_loads,
 )
 
 ADDRESS, TIMEOUT = peers.Address("host", 1, 1), 45

@@ -3,9 +3,9 @@ import functools
 
 import pytest
 
-from testbed import store
 from testbed.sim.model import Model
 from testbed.sim.store import StoreEngine
+from testbed.store import objects as store
 
 DENSE = Model("F" * 6)
 # A busy machine must not turn a hit into a timeout.

@@ -12,12 +12,12 @@ from unittest.mock import Mock
 import pytest
 
 from stagewise_testbed import fake_cuda
-from testbed import store
 from testbed.sim.engine import run_until
 from testbed.sim.model import answer
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK
 from testbed.sim.worker import Worker
+from testbed.store import objects as store
 
 LENGTH, WHOLE = 5 * CHUNK + 9, 5 * CHUNK
 # One chunk of the dense model on a worker at 1x1.

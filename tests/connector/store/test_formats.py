@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from testbed import store
 from testbed.sim.model import Model
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK
+from testbed.store import objects as store
 from tests.connector.store.checkpoints import Checkpoint, weights
 
 HERE = Path(__file__).parent

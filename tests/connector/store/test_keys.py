@@ -7,11 +7,11 @@ import pytest
 import torch
 from huggingface_hub import ResolvedRevision
 
-from testbed import store
 from testbed.sim.engine import run_until
 from testbed.sim.model import WRONG_TOKEN, Model
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK
+from testbed.store import objects as store
 from tests.connector.store.checkpoints import MODEL, Checkpoint, weights
 from vllm.config import MultiModalConfig, WeightTransferConfig
 from vllm.lora.request import LoRARequest

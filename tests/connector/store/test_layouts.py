@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from testbed import store
 from testbed.sim.engine import SimEngine
 from testbed.sim.model import Model
 from testbed.sim.pair import Pair, new_prompt
 from testbed.sim.store import CHUNK
+from testbed.store import objects as store
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading import canonical_mapping
 
 LENGTH, WHOLE = 5 * CHUNK + 9, 5 * CHUNK

@@ -12,11 +12,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from testbed import store
 from testbed.sim import store_soak
 from testbed.sim.engine import run_until
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK
+from testbed.store import objects as store
 from vllm.distributed.kv_transfer.kv_connector.v1.aibrix.store_client import space
 
 # A chunk of the dense model from one rank, in whole pages and one more.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed import store
+from testbed.store import objects as store
 from vllm.distributed.kv_transfer.kv_connector.v1.aibrix.store_client import (
     rdma,
     settings,

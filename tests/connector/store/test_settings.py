@@ -9,12 +9,12 @@ from unittest.mock import patch
 import numpy
 import pytest
 
-from testbed import store
 from testbed.sim.engine import sleep_mode
 from testbed.sim.model import Model
 from testbed.sim.pair import new_prompt
 from testbed.sim.store import CHUNK
 from testbed.sim.worker import Worker
+from testbed.store import objects as store
 from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 
 

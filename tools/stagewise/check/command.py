@@ -6,7 +6,7 @@ import string
 from dataclasses import asdict
 from typing import Any
 
-from stagewise.check.dtypes import DTYPES, ITEM_BYTES
+from stagewise.check.models.dtypes import DTYPES, ITEM_BYTES
 from stagewise.errors import StagewiseError
 from stagewise.series import default_home
 
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> _Result:
 
 def _check_files(args: argparse.Namespace) -> _Result:
     from stagewise.check.manifests import check_manifests
-    from stagewise.check.model import read_model
+    from stagewise.check.models.model import read_model
 
     model = read_model(args.model) if args.model else None
     layers = len(model.layers) if model and model.layers else None
@@ -113,9 +113,9 @@ def _check_files(args: argparse.Namespace) -> _Result:
 
 
 def _check_pair(args: argparse.Namespace) -> _Result:
-    from stagewise.check.caches import AFTER_0_10
-    from stagewise.check.model import read_model
-    from stagewise.check.pair import Layout, plan_pair
+    from stagewise.check.models.caches import AFTER_0_10
+    from stagewise.check.models.model import read_model
+    from stagewise.check.models.pair import Layout, plan_pair
     from stagewise.check.release import Release
     from stagewise.display import table
     from stagewise.series import load_series

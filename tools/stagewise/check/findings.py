@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stagewise.check.documents import Node
+from stagewise.check.readers.documents import Node
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from stagewise.check import (
-    cluster_rules,
-    command_rules,
-    hosts,
-    kubernetes,
-    network_rules,
-    pair_rules,
-    pod_rules,
-)
-from stagewise.check.documents import Node, read_documents
-from stagewise.check.engines import Engine, find_engines
 from stagewise.check.findings import Finding
-from stagewise.check.model import Model
-from stagewise.check.workloads import Setting, Workload
+from stagewise.check.models.model import Model
+from stagewise.check.readers import hosts, kubernetes
+from stagewise.check.readers.documents import Node, read_documents
+from stagewise.check.readers.engines import Engine, find_engines
+from stagewise.check.readers.workloads import Setting, Workload
+from stagewise.check.rules import cluster as cluster_rules
+from stagewise.check.rules import commands as command_rules
+from stagewise.check.rules import network as network_rules
+from stagewise.check.rules import pairs as pair_rules
+from stagewise.check.rules import pods as pod_rules
 from stagewise.errors import StagewiseError
 
 MAX_ENGINES = 500

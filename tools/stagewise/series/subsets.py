@@ -26,7 +26,7 @@ class _Line:
 def keep_only(
     changes: Mapping[str, FileDiff], kept: Container[str]
 ) -> dict[str, FileDiff]:
-    """Given one file's diffs in order, by the name of their patch, return the `kept`."""
+    """The `kept` of one file's diffs, which are in order and by their patch's name."""
     names = [name for name in changes if name in kept]
     if names == list(changes)[: len(names)]:
         return {name: changes[name] for name in names}

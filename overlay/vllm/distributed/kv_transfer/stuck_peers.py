@@ -13,13 +13,13 @@ import msgspec
 import zmq
 
 from vllm import envs
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.side_channel import (
-    connection_error,
-    is_port_unserved,
-)
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.stuck_peers import (
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.blocks.stuck import (
     COMMAND,
     STUCK_PEERS_MSG,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.peers.channel import (
+    connection_error,
+    is_port_unserved,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.utils import zmq_ctx
 from vllm.utils.network_utils import make_zmq_path

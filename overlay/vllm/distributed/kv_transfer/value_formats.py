@@ -14,7 +14,7 @@ where the writers have been run side by side and store the same bytes.
 from typing import Any
 
 from vllm import envs
-from vllm.distributed.kv_transfer.row_backends import is_row_backend
+from vllm.distributed.kv_transfer.layouts.row_backends import is_row_backend
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,

@@ -21,7 +21,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     FullAttentionManager,
     SlidingWindowManager,
 )
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 
 logger = init_logger(__name__)
 
@@ -144,11 +144,11 @@ def _plan_state(ours: Side, theirs: Side, layer: str, spec: MambaSpec) -> PageCu
     return PageCut(BlockCut(*groups, Listing.BLOCKS, 1, here, there))
 
 
-def _paging(side: Side, layer: str, tokens_per_row: float, is_sharded: bool) -> Paging:
+def _paging(side: Side, layer: str, spec: KVCacheSpec, is_sharded: bool) -> Paging:
     pages = side.pages[layer]
     size = side.group_block_sizes[side.groups[layer]]
     dcp = (side.dcp_size, side.interleave) if is_sharded else (1, 1)
-    return Paging(size, int(pages.rows * tokens_per_row), pages.num_pages, *dcp)
+    return Paging(size, int(pages.rows * spec.tokens_per_state), pages.num_pages, *dcp)
 
 
 def _plan_layer(local: Planner, theirs: Side, layer: str, is_alike: bool) -> PageCut:
@@ -160,10 +160,7 @@ def _plan_layer(local: Planner, theirs: Side, layer: str, is_alike: bool) -> Pag
         return _plan_state(ours, theirs, layer, spec)
 
     encodings = ours.encodings[layer], theirs.encodings[layer]
-    here, there = (
-        _paging(side, layer, spec.tokens_per_state, is_sharded)
-        for side in (ours, theirs)
-    )
+    here, there = (_paging(side, layer, spec, is_sharded) for side in (ours, theirs))
     sizes = here.block_size, there.block_size
     pages = here.page_size, there.page_size
     listing = _LISTINGS.get(group.manager_cls, Listing.BLOCKS)

@@ -13,7 +13,7 @@ import regex as re
 import torch
 
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.row_backends import is_row_backend
+from vllm.distributed.kv_transfer.layouts.row_backends import is_row_backend
 from vllm.distributed.kv_transfer.value_formats import PLAIN, stores_rows, value_format
 from vllm.logger import init_logger
 from vllm.platforms import current_platform

@@ -1,0 +1,1 @@
+"""Sends requests to full engines, and judges the answers."""

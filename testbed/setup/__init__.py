@@ -1,0 +1,1 @@
+"""Downloads and builds what the tests need, and runs them in a sandbox."""

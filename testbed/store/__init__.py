@@ -1,0 +1,1 @@
+"""The store's objects, and InfiniStore in its guest."""

@@ -1,0 +1,1 @@
+"""All that only vLLM 0.10.2 needs."""

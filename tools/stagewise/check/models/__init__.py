@@ -1,0 +1,1 @@
+"""What a model's configuration says about the layouts that can serve it."""

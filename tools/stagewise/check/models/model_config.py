@@ -1,0 +1,91 @@
+"""Finds and reads the part of a `config.json` that describes the language model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stagewise.check.readers.documents import json_fault, json_object, read_text
+from stagewise.errors import StagewiseError
+
+# What transformers assumes, and these models' files therefore leave out.
+_DEFAULTS = {
+    "gemma3_text": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """The fields of the model that the user called `name`."""
+
+    name: str
+    fields: dict[str, Any]
+
+    @property
+    def model_type(self) -> str:
+        return str(self.fields.get("model_type") or "")
+
+    def get(self, key: str) -> Any:
+        return self.fields.get(key)
+
+    def number(self, *keys: str, default: int | None = None) -> int:
+        """The first of these fields that is set. It must be positive."""
+        value = next((self.fields[key] for key in keys if self.get(key)), default)
+        if type(value) is not int or value < 1:
+            found = "missing" if not value else repr(value)[:40]
+            raise self.fault(
+                f"its {keys[0]} is {found}, and must be a positive integer"
+            )
+        return value
+
+    def part(self, key: str) -> "Config":
+        """The object in a field, or an empty one."""
+        value = self.get(key)
+        return Config(self.name, value if isinstance(value, dict) else {})
+
+    def over(self, other: "Config") -> "Config":
+        """These fields, and where they are silent the other's."""
+        return Config(self.name, other.fields | self.fields)
+
+    def listed(self, *keys: str) -> list[Any]:
+        """The first of these fields that is a list, or an empty list."""
+        values = map(self.get, keys)
+        return next((each for each in values if each and isinstance(each, list)), [])
+
+    def of_layer(self, index: int, *keys: str) -> Any:
+        """A layer's entry in the first of these lists."""
+        if index >= len(entries := self.listed(*keys)):
+            raise self.fault(f"its config.json gives no {keys[0]} for layer {index}")
+        return entries[index]
+
+    def fault(self, cause: str) -> StagewiseError:
+        return StagewiseError(
+            "bad-model",
+            f"cannot use the model {self.name}: {cause}. Pass its config.json.",
+        )
+
+
+def read_config(name: str) -> Config:
+    """From a folder or a `config.json`, or by a name on the hub."""
+    text = read_text(str(_locate(name)))
+    if (fields := json_object(text)) is None:
+        cause = f"its config.json is not a JSON object: {json_fault(text)}"
+        raise Config(name, {}).fault(cause)
+    config = Config(name, fields)
+    for key in ("thinker_config", "text_config", "llm_config", "language_config"):
+        config = config.part(key) if config.part(key).fields else config
+    outer = {"architectures": fields.get("architectures")}
+    return Config(name, _DEFAULTS.get(config.model_type, {}) | config.fields | outer)
+
+
+def _locate(name: str) -> Path:
+    path = Path(name)
+    if path.exists() or name.endswith(".json") or name.startswith((".", "/")):
+        return path / "config.json" if path.is_dir() else path
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+    except Exception as error:  # Its errors share no class, and differ by release.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        unread = Config(name, {})
+        raise unread.fault(f"it is no path, and the hub says: {cause}") from None

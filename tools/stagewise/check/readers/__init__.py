@@ -1,0 +1,1 @@
+"""Reads manifests and scripts into the engines that they would start."""

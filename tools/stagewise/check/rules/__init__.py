@@ -1,0 +1,1 @@
+"""The faults that `stagewise check` looks for in manifests."""
