@@ -20,8 +20,9 @@ and [Concepts](concepts.md) explains the terms.
 
 ## By patch
 
-The patches are in the order in which they apply. Each name links to the patch's file,
-which starts with its reasons. *Lines* counts the lines that a patch adds to `vllm/`,
+The patches are in the order in which they apply, by [track](patches.md#tracks).
+Each name links to the patch's file, which starts with its reasons.
+*Lines* counts the lines that a patch adds to `vllm/`,
 new modules included, so it is 0 for a patch that only deletes. *Requires* names the
 patches that it builds on directly. *Upstream* links to vLLM's threads on the same fault
 or change, which may cover only a part of it.
@@ -65,6 +66,7 @@ def _row(version: str, patch: Patch) -> str:
     urls = patch.message.items("Upstream")
     cells = [
         f"[`{patch.name}`](../patches/{version}/{patch.name}.patch)",
+        patch.message.fields["Track"],
         subject,
         str(added_lines(patch)),
         ", ".join(patch.message.items("Requires")),
@@ -88,7 +90,8 @@ def text() -> str:
             for symbol in _changed_symbols(before, after):
                 files[change.path][symbol].append(patch.name)
     lines = [_INTRODUCTION.format(version=series.version)]
-    lines += "| Patch | What it does | Lines | Requires | Upstream |", "|---" * 5 + "|"
+    lines.append("| Patch | Track | What it does | Lines | Requires | Upstream |")
+    lines.append("|---" * 6 + "|")
     lines += [*(_row(series.version, patch) for patch in series.patches), _BY_FILE]
     for file, symbols in sorted(files.items()):
         lines += f"### `{file.removeprefix('vllm/')}`", ""

@@ -33,9 +33,9 @@ def link_tree(source, destination):
     return destination
 
 
-def patched_tree(without=()):
-    """The official wheel, patched by our applier, less some patches."""
-    chosen = series().without(without)
+def patched_tree(without=(), only=()):
+    """The official wheel, patched by our applier with all the patches or some."""
+    chosen = series().only(only) if only else series().without(without)
 
     def build(folder):
         link_tree(provision.stock_tree(), folder)

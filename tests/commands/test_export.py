@@ -39,14 +39,14 @@ def test_refusals(stagewise, tmp_path, args, code):
 def test_the_order_puts_each_patch_after_what_it_requires(stagewise, tmp_path):
     names = stagewise("export", "--out", tmp_path)[1]["patches"]
     text = (tmp_path / "order.md").read_text()
-    rows = re.findall(r"(?m)^\| (\d+) \| `(.*?)` \| \d+ \| (.*?) \|", text)
+    rows = re.findall(r"(?m)^\| \w+ \| (\d+) \| `(.*?)` \| \d+ \| (.*?) \|", text)
     rounds = {name: int(number) for number, name, _ in rows}
     assert sorted(rounds) == sorted(names)
-    assert [*rounds.values()] == sorted(rounds.values())
-    for number, _, required in rows:
-        assert all(
-            rounds[each] < int(number) for each in required.replace(",", " ").split()
-        )
+    order = [*rounds]
+    for _, name, required in rows:
+        for each in required.replace(",", " ").split():
+            assert rounds[each] < rounds[name] and order.index(each) < order.index(name)
+    assert rounds["nixl-pull-pp-consumer"] == 1
 
 
 def test_the_rfc_comes_with_the_patches_that_need_it(stagewise, tmp_path):

@@ -37,6 +37,7 @@ def test_header(patch):
     assert patch.message.subject.startswith("[")
     assert SEALED or patch.message.fields["Fails-With"]
     assert SEALED or patch.message.fields["Upstream"]
+    assert SEALED or patch.message.fields["Track"]
     for url in patch.message.items("Upstream"):
         assert re.fullmatch(
             r"https://github.com/vllm-project/vllm/(issues|pull)/\d+", url

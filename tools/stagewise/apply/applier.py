@@ -15,8 +15,9 @@ from stagewise.apply.plan import (
     unpatch,
 )
 from stagewise.apply.record import Record, read_record
-from stagewise.apply.tree import Tree, is_runtime_path
+from stagewise.apply.tree import Tree
 from stagewise.errors import StagewiseError
+from stagewise.paths import is_runtime_path
 from stagewise.series import Series, load_series, supported_versions
 
 

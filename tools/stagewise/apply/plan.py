@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from stagewise.apply.record import Change, Record
-from stagewise.apply.tree import Tree, is_runtime_path
+from stagewise.apply.tree import Tree
+from stagewise.paths import is_runtime_path
 from stagewise.series import Patch, Series
 from stagewise.series.diff import FileDiff, Mismatch, normalize
 

@@ -9,8 +9,9 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-from stagewise.apply.tree import STATE_FOLDER, Tree, is_safe_path
+from stagewise.apply.tree import STATE_FOLDER, Tree
 from stagewise.errors import StagewiseError
+from stagewise.paths import is_safe_path
 
 FORMAT = 1
 RECORD_PATH = f"{STATE_FOLDER}/record.json"

@@ -5,11 +5,12 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stagewise.apply.tree import Tree, is_runtime_path
+from stagewise.apply.tree import Tree
 from stagewise.errors import StagewiseError
 from stagewise.maintain import workbench
 from stagewise.maintain.git import git, git_succeeds
 from stagewise.maintain.names import Source, find_gone
+from stagewise.paths import is_runtime_path
 from stagewise.series import Patch, Series
 
 CLEAN, UPSTREAM, CONFLICT = "clean", "upstream", "conflict"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stagewise.maintain.upstream import RFC_LINES, added_lines
-from stagewise.series import Patch, Series
+from stagewise.series import TRACKS, Patch, Series
 
 # Upstream asks that a fix add fewer lines than this.
 FIX_LINES = 250
@@ -13,10 +13,11 @@ _NEED_THE_RFC = {"nixl-pull-pp-consumer", "nixl-push-pp-consumer"}
 _INTRODUCTION = f"""\
 # A suggested order
 
-Send a round's patches at any time once those of the earlier rounds that they require
-are merged. Within a round, small fixes come first. A fix should add fewer than
-{FIX_LINES} lines to `vllm/`, and a change of more than {RFC_LINES} needs an RFC.
-Read any thread in the last column first, as it may already have a pull request.
+The patches of round 1 require nothing. Send any other once those that it requires are
+merged. The table goes by track, with the features and the plain fixes first, and then
+by round. A fix should add fewer than {FIX_LINES} lines to `vllm/`, and a change of more
+than {RFC_LINES} needs an RFC. Read any thread in the last column first, as it may
+already have a pull request.
 """
 
 
@@ -45,12 +46,18 @@ def _order(patches: Sequence[Patch]) -> str:
     for patch in patches:
         required = patch.message.items("Requires")
         rounds[patch.name] = 1 + max((rounds[name] for name in required), default=0)
-    rows = [["Round", "Patch", "Lines", "Requires", "First", "Threads"], ["---"] * 6]
-    for patch in sorted(
-        patches, key=lambda p: (rounds[p.name], is_feature(p), added_lines(p))
-    ):
+
+    def place(patch: Patch) -> tuple[int, ...]:
+        # A sealed series has no tracks.
+        track = TRACKS.index(patch.message.fields.get("Track", TRACKS[0]))
+        return track, rounds[patch.name], is_feature(patch), added_lines(patch)
+
+    rows = [["Track", "Round", "Patch", "Lines", "Requires", "First", "Threads"]]
+    rows.append(["---"] * len(rows[0]))
+    for patch in sorted(patches, key=place):
         rows.append(
             [
+                patch.message.fields.get("Track", ""),
                 str(rounds[patch.name]),
                 f"`{patch.name}`",
                 str(added_lines(patch)),

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from stagewise.apply.tree import is_runtime_path
 from stagewise.errors import StagewiseError
+from stagewise.paths import is_runtime_path
 from stagewise.series import Patch, Series, diff
 
 # Upstream asks for an RFC before a change of more lines than this.

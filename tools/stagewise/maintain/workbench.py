@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from stagewise.apply.applier import choose_series
-from stagewise.apply.tree import Tree, is_runtime_path
+from stagewise.apply.tree import Tree
 from stagewise.errors import StagewiseError
 from stagewise.maintain.git import git
+from stagewise.paths import is_runtime_path
 from stagewise.series import (
     PATCH_NAME,
     Message,

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stagewise.apply.tree import is_runtime_path, is_safe_path
 from stagewise.errors import StagewiseError
+from stagewise.paths import is_runtime_path, is_safe_path
 from stagewise.series import diff
 from stagewise.series.subsets import keep_only
 
