@@ -108,3 +108,25 @@ def test_the_choice_against_every_grouping(planner):
     for other in map(planner.capacity, planner.all_groupings(MAX_GROUPS)):
         if other.reported > stock.reported:
             assert chosen.decode >= 0.98 * other.decode - 1
+
+
+def test_a_push_between_groups_fills_whole_blocks(pair):
+    """The consumer plans no cut unless its own groups are split, so zeroes nothing."""
+    options = MEMORY | {"model": Model(HYBRID.pattern, kernel_block=8)}
+    for prefill, decode in (UNEVEN, "1x1"), ("1x1", UNEVEN):
+        engines = pair(prefill, decode, mode="push", regroup=True, **options)
+        for worker in engines.consumer.workers:
+            for cache in worker.caches.values():
+                cache.fill_(-1)
+        reply = engines.decode(engines.prefill(new_prompt(40)), max_tokens=2)
+        engines.run_until(lambda: reply.tokens)  # noqa: B023
+        blocks = engines.consumer.scheduler.kv_cache_manager.get_block_ids(reply.id)
+        for worker in engines.consumer.workers:
+            config = worker.kv_cache_config
+            for group, ids in zip(config.kv_cache_groups, blocks):
+                for name in group.layer_names:
+                    if HYBRID.pattern[int(name.split(".")[2])] == "F":
+                        pages = worker.caches[name].unflatten(
+                            0, (config.num_blocks, -1)
+                        )
+                        assert not (pages[ids] == -1).any(), "stale bytes are left"

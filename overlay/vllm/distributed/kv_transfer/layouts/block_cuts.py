@@ -110,6 +110,7 @@ class BlockCut(NamedTuple):
         window: If they attend to a sliding window, its size.
         reach: How many earlier tokens that window keeps.
         chunk: If they attend within chunks, the size of one.
+        is_whole: Whether the blocks are alike, and each that is listed is filled.
 
     """
 
@@ -122,6 +123,7 @@ class BlockCut(NamedTuple):
     window: int = 0
     reach: int = 0
     chunk: int = 0
+    is_whole: bool = False
 
     def pair(
         self, local: Blocks, remote: Blocks, receiving: bool
@@ -137,7 +139,9 @@ class BlockCut(NamedTuple):
             theirs, ours = mirror.pair(remote, local, receiving=True)
             return ours, theirs
         ahead = remote.num_tokens - local.num_tokens
-        if ahead < 0 or (ahead and self.listing is not Listing.TOKENS):
+        ends = {-(-side.num_tokens // self.local.span) for side in (local, remote)}
+        may_lead = self.listing is Listing.TOKENS or (self.is_whole and len(ends) == 1)
+        if ahead < 0 or (ahead and not may_lead):
             raise ValueError(
                 f"The consumer expects {local.num_tokens} tokens, not the producer's "
                 f"{remote.num_tokens}. Send both the same prompt."
@@ -181,7 +185,8 @@ class BlockCut(NamedTuple):
         elif self.chunk:
             kept = count // self.chunk * self.chunk // size * size
         start = max(self.local.first_listed(local.ids, count), kept)
-        return start, -(-count // self.unit) * self.unit
+        step = size if self.is_whole else self.unit
+        return start, -(-count // step) * step
 
     def filled_rows(self, local: Blocks) -> tuple[int, int]:
         """The same, as offsets in the tokens that a rank's listed blocks hold."""

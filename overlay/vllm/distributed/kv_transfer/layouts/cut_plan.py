@@ -166,8 +166,8 @@ def _plan_layer(local: Planner, theirs: Side, layer: str, is_alike: bool) -> Pag
     listing = _LISTINGS.get(group.manager_cls, Listing.BLOCKS)
     if listing is Listing.RING and sizes[0] == sizes[1]:
         listing = Listing.BLOCKS
+    # A push's consumer may plan no cut here, and then expects whole blocks.
     if is_alike and group.manager_cls is not FullAttentionManager:
-        # Fill every listed block, as a consumer that plans no cut expects of a push.
         listing = Listing.BLOCKS
     turns = [side.interleave for side in (here, there) if side.dcp_size > 1]
     most = 1 if listing is Listing.RING else math.gcd(*pages, *turns)
@@ -203,6 +203,7 @@ def _plan_layer(local: Planner, theirs: Side, layer: str, is_alike: bool) -> Pag
         window=getattr(params, "sliding_window", 0),
         reach=group.sliding_window_reach,
         chunk=getattr(params, "attention_chunk_size", 0),
+        is_whole=is_alike,
     )
     return PageCut(cut, rows, encodings)
 
