@@ -23,6 +23,8 @@ NAMES = [
     "confirmation",
     "transfer",
     "large_models",
+    "streaming",
+    "overlap",
     "planning",
     "hit_rate",
     "handshake",
@@ -34,7 +36,7 @@ NAMES = [
 ]
 JSON_VERSION = 1
 # These build vLLM's model classes, which import Triton.
-_WITH_TRITON = {"large_models", "planning"}
+_WITH_TRITON = {"large_models", "planning", "streaming"}
 
 
 def _arguments() -> argparse.Namespace:

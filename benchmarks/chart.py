@@ -22,6 +22,8 @@ def main(results: str, chart: str) -> None:
         if row.get("verdict") and len(row["samples"]) > 1
         # The rows of one all lie on the line, and the other has no baseline.
         if row["benchmark"] not in ("handshake", "input_proof")
+        # A difference can be below zero.
+        if not row["measure"].endswith("beyond stock's")
     ]
     measures = [row["measure"] for row in rows]
     rows.sort(key=lambda row: measures.index(row["measure"]))

@@ -30,7 +30,13 @@ class Probe:
 
 class MooncakeRig(Rig):
     def __init__(
-        self, model: Any, layout: str, role: str, mode: str, **options: Any
+        self,
+        model: Any,
+        layout: str,
+        role: str,
+        mode: str,
+        settings: dict[str, str] | None = None,
+        **options: Any,
     ) -> None:
         sys.path.append(os.environ[PACKAGES_VARIABLE])
         self._port = free_port()
@@ -41,7 +47,7 @@ class MooncakeRig(Rig):
         config = KVTransferConfig(
             kv_connector=CONNECTORS[mode],
             kv_role=role,
-            kv_connector_extra_config={"mooncake_protocol": "tcp"},
+            kv_connector_extra_config={"mooncake_protocol": "tcp"} | (settings or {}),
         )
         # It asks which GPU it has, and there is none.
         with patch("torch.accelerator.current_device_index", return_value=0):
@@ -51,6 +57,9 @@ class MooncakeRig(Rig):
 
     def prefill(self, prompt: list[int], name: str, **params: Any) -> dict[str, Any]:
         super().prefill(prompt, name, transfer_id=name)
+        return self.decode_params(name)
+
+    def decode_params(self, name: str) -> dict[str, Any]:
         return {
             "do_remote_prefill": True,
             "remote_bootstrap_addr": f"http://127.0.0.1:{self._port}",

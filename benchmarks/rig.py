@@ -67,7 +67,7 @@ def _stamp(worker: Any, block_ids: Any, hashes: Any, computed: int) -> bool:
     return right
 
 
-def _touch(worker: Any, block_ids: Any) -> None:
+def touch(worker: Any, block_ids: Any) -> None:
     config = worker.kv_cache_config
     for group, ids in zip(config.kv_cache_groups, block_ids):
         for name in group.layer_names:
@@ -149,7 +149,7 @@ class Rig(SimEngine):
         reply = self.submit(prompt, {"do_remote_decode": True} | params, 1, name)
         run_until(lambda: reply.finish_reason, self, seconds=120)
         for worker in () if self._is_toy else self.workers:
-            _touch(worker, self.scheduler.kv_cache_manager.get_block_ids(reply.id))
+            touch(worker, self.scheduler.kv_cache_manager.get_block_ids(reply.id))
         return reply.params or {}
 
     def load(
@@ -184,7 +184,7 @@ class Rig(SimEngine):
                 if any(block_ids) and not step.total_num_scheduled_tokens:
                     touched.add(request_id)
                     for worker in self.workers:
-                        _touch(worker, block_ids)
+                        touch(worker, block_ids)
                     start += _clocks() - now
             return execute(step, **options)
 

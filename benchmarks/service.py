@@ -37,8 +37,19 @@ class Service:
         self._engines = engines
         self._processes = [p for e in engines for p in process_tree(e.process.pid)]
         self.first_tokens: list[list[int]] = []
-        self._prompt_tokens = 0
+        self._prompt_tokens = self._num_requests = 0
         self._freeze()
+
+    @contextlib.contextmanager
+    def counting_cpu(self, samples: list[float]) -> Iterator[None]:
+        """Appends the milliseconds of CPU that its processes took for a request."""
+
+        def used() -> float:
+            return float(sum(sum(p.cpu_times()[:2]) for p in self._processes))
+
+        seconds, requests = used(), self._num_requests
+        yield
+        samples.append(1000 * (used() - seconds) / (self._num_requests - requests))
 
     def _freeze(self) -> None:
         for process in self._processes:
@@ -50,6 +61,7 @@ class Service:
             process.resume()
         untimed = models.random_prompt(8, 0)  # It absorbs the cost of waking.
         self._ask(untimed, 1)
+        self._num_requests += 1 + len(prompts)
         self._prompt_tokens += sum(len(each) - 1 for each in (untimed, *prompts))
         yield
         self._freeze()

@@ -27,6 +27,7 @@ CASES: list[tuple[str | None, list[str]]] = [
     ("push", ["1x1", "1x1"]),
 ]
 CLIENTS = 16
+_BUDGET_MS = 1.5
 _ARGS = ["--enable-prefix-caching", "--kv-cache-memory-bytes=16M"]
 
 
@@ -75,17 +76,28 @@ def _compare(mode: str | None, layouts: list[str], effort: Effort) -> Iterator[R
     case = f"{' to '.join(layouts)}, {mode or 'no connector'}"
     rates = Comparison("Throughput", case, "tokens/s", [], "stock", [], at_least=0.97)
     waits = Comparison("Time to first token", case, "ms", [], "stock", [], at_most=1.03)
+    cpu = Comparison("CPU for a request", case, "ms", [], "stock", [])
+
+    def sample(result: Comparison, how: Any, count: int, longest: int) -> None:
+        prompts = functools.partial(_prompts, count, longest)
+        means = measure(services, how, prompts, effort.rounds(20))
+        result.samples.append(means["patched"])
+        result.baseline.append(means["stock"])
+
     for _ in starts(effort):
         with _services(mode, layouts, effort) as services:
-            for result, how, count, longest in [
-                (waits, Service.milliseconds_to_first_token, 4, 1000),
-                (rates, Service.tokens_per_second, CLIENTS, 256),
-            ]:
-                prompts = functools.partial(_prompts, count, longest)
-                means = measure(services, how, prompts, effort.rounds(20))
-                result.samples.append(means["patched"])
-                result.baseline.append(means["stock"])
-    yield from (rates, waits)
+            with (
+                services["patched"].counting_cpu(cpu.samples),
+                services["stock"].counting_cpu(cpu.baseline),
+            ):
+                sample(waits, Service.milliseconds_to_first_token, 4, 1000)
+            sample(rates, Service.tokens_per_second, CLIENTS, 256)
+    yield from (rates, waits, cpu)
+    for result in waits, cpu:
+        more = [a - b for a, b in zip(result.samples, result.baseline)]
+        label, budget = f"{result.measure}, beyond stock's", [_BUDGET_MS] * len(more)
+        target = 1 if result is cpu and mode == "pull" else None
+        yield Comparison(label, case, "ms", more, "the budget", budget, None, target)
 
 
 def run(effort: Effort) -> Iterator[Result]:

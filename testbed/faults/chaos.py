@@ -20,7 +20,7 @@ from testbed import models
 from testbed.engines.connections import break_busiest_connection
 from testbed.engines.hosts import Host
 from testbed.engines.servers import Engine, wait_until
-from testbed.faults.chaos_clients import HABITS, PATIENCE, Client, cases_for
+from testbed.faults.chaos_clients import HABITS, MID_STREAM, PATIENCE, Client, cases_for
 from testbed.judges import pairs
 
 FAULTS = [
@@ -38,6 +38,11 @@ _IN_FLIGHT = 30_000
 _TO_REPLICA = 0.2
 
 
+def chunks(mode, side):
+    """The arguments that give a push's prompts several chunks to stream."""
+    return ["--max-num-batched-tokens=64"] * ((mode, side) == ("push", "producer"))
+
+
 @dataclass
 class Report:
     """What happened.
@@ -48,6 +53,8 @@ class Report:
         hits: For each fault, the bytes of KV that were on their way when it struck.
         problems: What went against the rule, apart from the outcomes.
         gave_way: How often a decoder computed a prompt because a producer was full.
+        early_writes: How many the producers posted, since each last started.
+        preempted_prefills: The same for their preemptions.
     """
 
     outcomes: Counter = field(default_factory=Counter)
@@ -57,6 +64,8 @@ class Report:
     requests: int = 0
     preemptions: int = 0
     gave_way: int = 0
+    early_writes: int = 0
+    preempted_prefills: int = 0
 
     @property
     def violations(self):
@@ -75,6 +84,8 @@ class Report:
     def __str__(self):
         lines = [f"{self.requests} requests, {self.preemptions} preemptions"]
         lines += [f"{self.gave_way} gave way to a full producer"] * bool(self.gave_way)
+        lines += [f"{self.early_writes} early writes"]
+        lines += [f"{self.preempted_prefills} preempted prefills"]
         lines += [", ".join(f"{n} {habit}" for habit, n in self.habits.items())]
         lines += [
             f"{n:5} {what}, {when}" for (what, when), n in sorted(self.outcomes.items())
@@ -107,6 +118,7 @@ class Chaos:
         self._windows, self._records, self._given_up, self._busy = [], [], [], set()
         self._stop, self._running = threading.Event(), threading.Event()
         self._report = Report()
+        self.habits = HABITS | (MID_STREAM if mode == "push" else {})
 
     def run(self, count, faults=FAULTS, replicas=False):
         """With `replicas`, each side has a second engine with the same id."""
@@ -125,6 +137,10 @@ class Chaos:
                     self._hit(fault)
             self._settle("at the end")
             self._count_preemptions("consumer")
+            for engine in self._sides["producer"]:
+                self._report.early_writes += int(engine.counter("nixl_early_writes"))
+                count = engine.counter("num_preemptions")
+                self._report.preempted_prefills += int(count)
             self._stop.set()
             self._running.set()
             for client in clients:
@@ -157,6 +173,7 @@ class Chaos:
                     "--max-model-len=320",
                     "--enable-prefix-caching",
                     "--enable-prompt-tokens-details",
+                    *chunks(self._mode, side),
                 ],
             )
             layouts = [layout, "1x1"][: 1 + replicas]
@@ -187,7 +204,7 @@ class Chaos:
 
     def _request(self, rng):
         """Returns the outcomes."""
-        (habit,) = rng.choices(*zip(*HABITS.items()))
+        (habit,) = rng.choices(*zip(*self.habits.items()))
         route = [side[-(rng.random() < _TO_REPLICA)] for side in self._sides.values()]
         self._report.habits[habit] += 1
         if route != [self._producer, self._consumer]:

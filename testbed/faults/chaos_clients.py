@@ -1,5 +1,6 @@
 """What the clients of a chaos run send, and how each answer is judged."""
 
+import contextlib
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,8 @@ HABITS = {
     "dropped": 4,
     "mixed_up": 4,
 }
+# Those of a push alone. They break into a prefill whose KV is being streamed.
+MID_STREAM = {"preempted": 4, "left": 4, "prefill_retried": 4}
 # What a router may leave out of a prefill's reply.
 _OPTIONAL = (
     "remote_blocks_expiry_time",
@@ -63,8 +66,9 @@ class Client:
         self._address, self._rng, self._given_up = address, rng, given_up
         # Several at a time must fit in the pools.
         self._case, self._few = rng.choice(cases), rng.sample(cases[:-1], 2)
+        self._longest = cases[-1]
         self._name = self._salt = uuid.uuid4().hex
-        self.at_once = bool(address) and rng.random() < 0.3
+        self.at_once = bool(address) and rng.random() < 0.5
         self.retries_on = self._consumer
 
     def plain(self):
@@ -139,6 +143,37 @@ class Client:
             self._few
         )
 
+    def preempted(self):
+        """An operator's reset preempts all the producer's running prefills."""
+
+        def reset():
+            time.sleep(self._rng.uniform(0.01, 0.1))
+            url = f"{self._producer.url}/reset_prefix_cache?reset_running_requests=true"
+            # It fails if finished prefills hold blocks, but has preempted by then.
+            with contextlib.suppress(requests.RequestException):
+                requests.post(url, timeout=PATIENCE)
+
+        self.at_once, self._case = True, self._longest
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(reset)
+            return self.again()
+
+    def left(self):
+        """The decode leg is aborted while the prefill runs."""
+        self.at_once = True
+        self._both([self._longest], patience=self._rng.uniform(0.02, 0.15))
+        return ["aborted", *self._later([self._longest])]
+
+    def prefill_retried(self):
+        """The router gives up on the prefill leg, and sends it again."""
+        cases, patience = [self._longest], self._rng.uniform(0.02, 0.15)
+        with ThreadPoolExecutor(1) as pool:
+            params = self._address | {"transfer_id": self._name}
+            outcome = pool.submit(self._decode, cases, params)
+            if isinstance(self._prefill([cases[0].prompt], patience=patience), str):
+                self._prefill([cases[0].prompt])
+        return [outcome.result(), *self._later(cases)]
+
     def _later(self, cases):
         """Blameless requests for the same prefixes, which the caches may now hold."""
         self._name = uuid.uuid4().hex
@@ -155,9 +190,9 @@ class Client:
             params = self._address | {"transfer_id": self._name}
             return self._decode(cases, params, n=n, **how)
 
-    def _prefill(self, prompts, n=1):
+    def _prefill(self, prompts, n=1, patience=PATIENCE):
         leg = {"do_remote_decode": True, "transfer_id": self._name}
-        reply = self._ask(self._producer, prompts, leg, 1, PATIENCE, n)
+        reply = self._ask(self._producer, prompts, leg, 1, patience, n)
         if isinstance(reply, str):
             return reply
         params = reply["kv_transfer_params"] | {"transfer_id": self._name}

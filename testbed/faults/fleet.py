@@ -23,6 +23,7 @@ from testbed import models
 from testbed.engines import proxy
 from testbed.engines.hosts import Host
 from testbed.engines.servers import Engine, wait_until
+from testbed.faults.chaos import chunks
 from testbed.judges import pairs
 
 FAULTS = list(
@@ -59,6 +60,7 @@ class Report:
         outcomes: The count of each outcome, by where the request was.
         slowest: The seconds that the slowest request took, by the same.
         quarantines: For each fault, the most blocks in a healthy engine's quarantine.
+        early_writes: How many the producers posted, since each last started.
         problems: What went against the rule, apart from the outcomes.
     """
 
@@ -66,6 +68,7 @@ class Report:
     slowest: Counter = field(default_factory=Counter)
     quarantines: Counter = field(default_factory=Counter)
     problems: list = field(default_factory=list)
+    early_writes: int = 0
 
     @property
     def violations(self):
@@ -85,6 +88,7 @@ class Report:
         lines = [f"{n:5} {', '.join(key)}" for key, n in sorted(self.outcomes.items())]
         lines += [f"{s:5.1f} s at most, {key}" for key, s in self.slowest.items()]
         lines += [f"{n:5.0f} in quarantine, {k}" for k, n in self.quarantines.items()]
+        lines += [f"{self.early_writes:5} early writes"]
         return "\n".join(lines + self.problems)
 
 
@@ -115,6 +119,8 @@ class Fleet:
             self._settle(self._hosts, "at the end")
             for engine in self._sides["consumer"]:
                 self._count_received(engine)
+            for engine in self._sides["producer"]:
+                self._report.early_writes += int(engine.counter("nixl_early_writes"))
         return self._judge()
 
     def _start(self, stack):
@@ -135,6 +141,7 @@ class Fleet:
                         f"--num-gpu-blocks-override={blocks}",
                         f"--max-model-len={_LONGEST_PROMPT}",
                         "--enable-prefix-caching",
+                        *chunks(self._mode, side),
                     ],
                 )
                 self._hosts[stack.enter_context(engine)] = host

@@ -22,6 +22,8 @@ def bench(*args):
     [
         ("transfer", "Transfer beside raw NIXL"),
         pytest.param("large_models", "Transfer beside raw NIXL", marks=slow),
+        pytest.param("streaming", "Wait after the prefill", marks=slow),
+        pytest.param("overlap", "A lone prompt in smaller chunks", marks=slow),
         pytest.param("planning", "Planning a long prompt", marks=slow),
         pytest.param("serving", "Throughput", marks=slow),
         pytest.param("confirmation", "Time to first token, read confirmed", marks=slow),

@@ -90,7 +90,7 @@ def test_the_drawing(check):
     status, output = check(LLAMA, "2x2", "1x3", text=True)
     rows = [" ".join(line.split()) for line in output.splitlines()]
     assert status == 0 and f"decode {'0' * 27}{'1' * 27}{'2' * 26}" in rows
-    assert rows[-5:] == [
+    assert rows[-6:-1] == [
         f"0 0 0-26 {27 * LAYER:,}",
         f"1 0 27-39 {13 * LAYER:,}",
         f"1 1 40-53 {14 * LAYER:,}",
@@ -208,3 +208,21 @@ def test_the_layout_that_mamba_state_needs(check, config, version, is_needed):
     setting, args = "VLLM_SSM_CONV_STATE_LAYOUT=DS", (config, "1x1", "1x2")
     assert check(*args, f"--vllm={version}")[1]["needs"] == [setting] * is_needed
     assert (setting in check(*args, f"--vllm={version}", text=True)[1]) == is_needed
+
+
+@pytest.mark.parametrize(
+    ("config", "prefill", "decode", "size"),
+    [
+        (LLAMA, "2x2", "1x4", 64),
+        (LLAMA, "8x1", "2x2", 128),
+        (LLAMA, "2x2", "2x4", None),
+        # Each rank has one whole head, or the whole latent.
+        (LLAMA, "8x1", "16x1", None),
+        (MLA, "2x2", "1x4", None),
+    ],
+)
+def test_the_block_size_that_makes_pieces_large(check, config, prefill, decode, size):
+    advice = check(config, prefill, decode)[1]["advice"]
+    assert f"--block-size={size} " in advice if size else advice is None
+    text = check(config, prefill, decode, text=True)[1]
+    assert ("--block-size" in text) == bool(size)

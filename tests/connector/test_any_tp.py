@@ -45,3 +45,19 @@ def test_replicas_are_sent_once(pair, prefill, decode, model, heads_received, mo
     row_bytes = 2 * model.head_size * 4
     needed = heads_received * len(model.pattern) * tokens * row_bytes
     assert mover.stats["bytes_transferred"] == needed
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "pattern", "is_advised"),
+    [
+        ("1x1", "2x1", "FF", True),
+        ("2x1", "2x2", "FF", False),
+        ("1x1", "2x1", "LL", False),
+    ],
+)
+def test_the_log_advises_a_block_size(
+    pair, warnings, prefill, decode, pattern, is_advised
+):
+    pair(prefill, decode, model=Model(pattern)).assert_serves(new_prompt(100))
+    advice = "pieces of 2 KiB, which is slow for long prompts. Pass --block-size=128"
+    assert warnings(advice) == is_advised, "no advice, or a needless one"

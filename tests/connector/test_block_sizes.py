@@ -96,3 +96,13 @@ def test_a_list_that_is_too_short_fails_its_request(pair):
     engines.assert_failed(engines.decode(prefilled, **changes))
     engines.assert_transferred(engines.decode(prefilled))
     engines.assert_released(prefilled)
+
+
+@pytest.mark.parametrize("mode", ["pull", "push"])
+def test_units_that_adjoin_move_as_one_piece(pair, mode):
+    """Blocks of 96 and of 80 tokens have 30 units of 16 in this prompt."""
+    sizes = {"block_size": 96}, {"block_size": 80}
+    engines = pair("1x1", "1x1", *sizes, model=Model("F", kv_heads=1), mode=mode)
+    engines.assert_serves(new_prompt(480))
+    mover = engines.consumer if mode == "pull" else engines.producer
+    assert 0 < mover.stats["num_descriptors"] <= 10

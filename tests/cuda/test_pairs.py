@@ -86,3 +86,21 @@ def test_a_load_into_the_blocks_of_clients_that_have_left(serve, is_fixed):
         with frozen(producer):
             *_, reply = map(send, (*short, long), params, ["leaves", "leaves-too", "x"])
         assert pairs.is_right(reply.result(), long) == is_fixed
+
+
+@pytest.mark.parametrize(
+    "waits",
+    [True, pytest.param(False, marks=slow)],
+    ids=["with the event", "without it"],
+)
+def test_no_block_is_streamed_before_it_is_written(serve, waits):
+    impatient = ["--worker-extension-cls=fake_gpu.impatient.Extension"] * (not waits)
+    producer = serve("1x1", "0", "--max-num-batched-tokens=64", *impatient, mode="push")
+    consumer = serve("1x1", "1", mode="push")
+    short, long = cases(5, 257)
+    params = pairs.prefill(producer.wait(), short.prompt)
+    consumer.wait().complete(short.prompt, params)
+    with pairs.receiving(consumer, 256):
+        reply = pairs.at_once(producer, consumer, pairs.address(params), long.prompt)
+    assert pairs.is_right(reply, long) == waits
+    wait_until(lambda: producer.counter("nixl_early_writes"), "an early write", 15)

@@ -3,7 +3,6 @@
 import pytest
 
 from testbed.faults.chaos import FAULTS, Chaos
-from testbed.faults.chaos_clients import HABITS
 
 slow = pytest.mark.slow
 FREEZE, PARTITION, KILL, *_ = (fault for fault in FAULTS if fault[1] == "producer")
@@ -30,11 +29,11 @@ def test_chaos(tmp_path, capsys, mode, runner, count, faults):
     assert report.outcomes["right", "calm"] > 0.75 * count
     assert report.outcomes["error", "in a window"]
     assert report.outcomes["right later", "calm"]
+    assert bool(report.early_writes) == (mode == "push")
     if faults == FAULTS:
         assert report.preemptions and report.outcomes["error on retry", "calm"]
-        assert (
-            min(report.habits.values()) > 40 and len(report.habits) == len(HABITS) + 1
-        )
+        assert min(report.habits[each] for each in [*chaos.habits, "to a replica"]) > 40
+        assert mode == "pull" or report.preempted_prefills
 
 
 class RetriesElsewhere(Chaos):

@@ -15,4 +15,5 @@ def test_two_producers_and_two_decoders(tmp_path, capsys, mode):
     assert report.violations == []
     assert report.outcomes["right", "calm"] >= 1900
     assert report.outcomes["right", "beside the fault"] > 50
+    assert bool(report.early_writes) == (mode == "push")
     assert report.quarantines["freeze, producer"], "no transfer was hit"

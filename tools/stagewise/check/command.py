@@ -115,7 +115,7 @@ def _check_files(args: argparse.Namespace) -> _Result:
 def _check_pair(args: argparse.Namespace) -> _Result:
     from stagewise.check.models.caches import AFTER_0_10
     from stagewise.check.models.model import read_model
-    from stagewise.check.models.pair import Layout, plan_pair
+    from stagewise.check.models.pair import Layout, advise_block_size, plan_pair
     from stagewise.check.release import Release
     from stagewise.display import table
     from stagewise.series import load_series
@@ -169,7 +169,11 @@ def _check_pair(args: argparse.Namespace) -> _Result:
     )
     if model.has_window and not release.is_old:
         lines.append("Layers with a window send only the tokens inside it.")
-    document |= {"supported": True, "verdict": "supported"}
+    advice = None
+    if not release.is_old:
+        advice = advise_block_size(home, model, prefill, decode, item_bytes)
+    lines += [advice] if advice else []
+    document |= {"advice": advice, "supported": True, "verdict": "supported"}
     document |= {"bytes_per_token": total, "needs": needs}
     return 0, document | {"reads": [asdict(read) for read in reads]}, "\n".join(lines)
 

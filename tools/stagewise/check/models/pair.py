@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 import runpy
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from stagewise.errors import StagewiseError
 from stagewise.series import overlay_folder
 
 _KV_TRANSFER = "vllm/distributed/kv_transfer"
+# vLLM's default on a GPU.
+_BLOCK_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,22 @@ def plan_pair(
             size = sum(each.bytes_per_token(decode.tp, item_bytes) for each in read)
             reads.append(Read(target, source, layers, round(size)))
     return reads
+
+
+def advise_block_size(
+    home: Path, model: Model, prefill: Layout, decode: Layout, item_bytes: int
+) -> str | None:
+    """What the engine's log would say of vLLM's default block size, if anything."""
+    if model.has_state or model.has_window:
+        return None
+    pieces = []
+    for cache in (c for i in range(len(model.layers)) for c in model.caches(i)):
+        heads = {max(cache.heads // side.tp, 1) for side in (prefill, decode)}
+        if len(heads) > 1:
+            head_bytes = cache.bytes_per_token(1, item_bytes) / cache.heads
+            pieces.append(round(_BLOCK_SIZE * math.gcd(*heads) * head_bytes))
+    advise = engine_function(home, False, "layouts/piece_sizes", "block_size_advice")
+    return advise(_BLOCK_SIZE, min(pieces)) if pieces else None
 
 
 def _check_on_0_35(model: Model, prefill: Layout, decode: Layout) -> None:

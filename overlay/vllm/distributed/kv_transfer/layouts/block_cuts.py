@@ -9,7 +9,8 @@ of 48 and of 32 tokens have units of 16:
     receiver  | 0   1 | 2   3 | 4   5 |
 
 A unit moves as a page does between equal blocks. Its id is `j * num_pages + p` for
-the `j`-th unit of page `p`, so that each `j` is one strided descriptor.
+the `j`-th unit of page `p`, so that each `j` is one strided descriptor. Where units
+adjoin in memory it is `p * pitch + j` instead, as NIXL joins only consecutive ids.
 """
 
 import enum
@@ -39,6 +40,7 @@ class Paging(NamedTuple):
         num_pages: How many pages the layer has.
         dcp_size: How many ranks share out the tokens.
         interleave: How many tokens each of them takes in its turn.
+        pitch: If a page's units adjoin, how many fit between two pages' starts.
 
     """
 
@@ -47,6 +49,7 @@ class Paging(NamedTuple):
     num_pages: int
     dcp_size: int = 1
     interleave: int = 1
+    pitch: int = 0
 
     @property
     def span(self) -> int:
@@ -88,7 +91,8 @@ class Paging(NamedTuple):
         index, offset = np.divmod(held, self.block_size)
         page, offset = np.divmod(offset, self.page_size)
         page += blocks[index] * pages_per_block
-        ids: np.ndarray = offset // unit * self.num_pages + page
+        unit_step, page_step = (1, self.pitch) if self.pitch else (self.num_pages, 1)
+        ids: np.ndarray = offset // unit * unit_step + page * page_step
         return ids
 
 

@@ -15,6 +15,8 @@ from vllm.distributed.kv_transfer.layouts.page_encodings import PageEncoding
 Views = dict[str, torch.Tensor]
 # How far each unit of a page lies from the first, in bytes.
 UnitOffsets = tuple[int, ...]
+# The ids between one page's units and the next's go unused, and ids have 31 bits.
+_MAX_SPREAD = 8
 
 
 def rows_per_unit(most: int, ours: PageEncoding, theirs: PageEncoding) -> int | None:
@@ -44,6 +46,13 @@ class Part(NamedTuple):
     remote_views: Views
     # None if a page is one unit on both sides.
     units: tuple[UnitOffsets, UnitOffsets] | None = None
+
+
+def pitch(offsets: UnitOffsets, num_bytes: int, page_stride: int) -> int:
+    """How many units fit between two pages' starts, if a page's adjoin. Otherwise 0."""
+    count, rest = divmod(page_stride, num_bytes)
+    adjoin = offsets == tuple(range(0, len(offsets) * num_bytes, num_bytes))
+    return count if adjoin and not rest and count <= _MAX_SPREAD * len(offsets) else 0
 
 
 class PageCut(NamedTuple):

@@ -110,6 +110,9 @@ class Writing:
     num_blocks: int
     started_at: float
     is_stuck: bool = False
+    is_in_quarantine: bool = False
+    # Whether `PushWrites.review` finds its end. If not, its caller reports that.
+    is_watched: bool = True
 
 
 @dataclass

@@ -11,7 +11,7 @@ import math
 import threading
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards import timing
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push.ends import PushEnd
@@ -34,12 +34,20 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.status_board impor
     NO_PREFILL,
     NO_ROOM,
     WAITING,
-    StatusBoard,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import PrefillNews
 
 # Duplicate registrations trail the first by a few steps, so this is ample.
 _MAX_RECENT = 65536
+
+
+class Board(Protocol):
+    """A `StatusBoard`, or what stands in front of one."""
+
+    @property
+    def address(self) -> int | None: ...
+
+    def post(self, key: str, state: int) -> None: ...
 
 
 class _Recent(dict[str, None]):
@@ -62,7 +70,7 @@ class PushSender:
     or that has failed it. Waiting for all stages would let one hold up the others.
     """
 
-    def __init__(self, clock: Callable[[], float], board: StatusBoard) -> None:
+    def __init__(self, clock: Callable[[], float], board: Board) -> None:
         self._clock, self._board = clock, board
         self._lock = threading.RLock()
         self._pushes: dict[str, Push] = {}
@@ -86,6 +94,8 @@ class PushSender:
         # False if the front end refuses a request without telling the engine.
         self.hears_of_refusals = True
         self._num_steps = 0
+        # How many claims have been made or cancelled.
+        self.num_claims = 0
         # How many steps the news of a prefill may take to get here.
         self.steps_behind = 3
         # The queued prefills that unclaimed ones keep from starting.
@@ -153,18 +163,54 @@ class PushSender:
         with self._lock:
             push = self._pushes.setdefault(request_id, Push(transfer_id))
             push.blocks, push.finished_at = blocks, self._clock()
-            claims = [c for c in self._waiting.values() if c.owns(request_id, push)]
-            if by_id := [c for c in claims if c.first["transfer_id"] == transfer_id]:
-                claims = by_id
-            else:
-                claims = [c for c in claims if not self._awaits_another(c, request_id)]
-            if not claims:
-                self._set_state(request_id, PushState.UNCLAIMED)
-                self._free_if_rejected(request_id)
-                return []
-            # An earlier claim on the same id is one that the router gave up on.
-            live = [claim for claim in claims if "cancel" not in claim.first]
-            return self._open(request_id, self._waiting.pop((live or claims)[-1].key))
+            if claim := self._choose(request_id):
+                return self._open(request_id, self._waiting.pop(claim.key))
+            self._set_state(request_id, PushState.UNCLAIMED)
+            self._free_if_rejected(request_id)
+            return []
+
+    def _choose(self, request_id: str) -> Claim | None:
+        """The waiting claim that gets a prefill."""
+        push = self._pushes[request_id]
+        claims = [c for c in self._waiting.values() if c.owns(request_id, push)]
+        if by_id := [c for c in claims if c.first["transfer_id"] == push.transfer_id]:
+            claims = by_id
+        else:
+            claims = [c for c in claims if not self._awaits_another(c, request_id)]
+        # An earlier claim on the same id is one that the router gave up on.
+        live = [claim for claim in claims if "cancel" not in claim.first]
+        return (live or claims)[-1] if claims else None
+
+    def likely_claim(self, request_id: str) -> Claim | None:
+        """The claim that would get a running prefill, if that ended now."""
+        with self._lock:
+            claim = self._choose(request_id) if request_id in self._pushes else None
+            if claim is not None and claim.prefill_id is None:
+                claim.prefill_id = request_id
+            return claim
+
+    def is_open(self, request_id: str, claim: Claim) -> bool:
+        """Whether a prefill is running, and a claim waits with no end posted for it."""
+        with self._lock:
+            push = self._pushes.get(request_id)
+            return (
+                push is not None
+                and push.state is PushState.COMPUTING
+                and self._waiting.get(claim.key) is claim
+                and claim.key not in self._closed
+                and "cancel" not in claim.first
+                # Only a consumer that repeats its registration watches for late writes.
+                and "registration_timeout" in claim.first
+            )
+
+    def fail(self, key: str) -> None:
+        """Write no more to a decode request, whether or not it has a prefill yet."""
+        with self._lock:
+            if (request_id := self._claimed.get(key)) is not None:
+                self.stop(request_id)
+            elif key in self._waiting and "cancel" not in self._waiting[key].first:
+                del self._waiting[key]
+                self._refuse(key, PushEnd.FAILED)
 
     def add_registration(self, registration: Registration) -> list[Write]:
         """Take a registration, a repeat or a cancellation."""
@@ -184,6 +230,7 @@ class PushSender:
                 self._expired.add(registration["transfer_id"])
             if claim is None or cancel:
                 claim = Claim(key, registration, now, now)
+                self.num_claims += 1
             claim.add(registration, now)
             if (end := PushEnd.cancelled_as(cancel)).recomputes:
                 # The consumer's other ranks must find the same cause here.

@@ -13,6 +13,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.backlog import Bac
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.blocks.quarantine import (
     QuarantineRequests,
 )
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push.messages import (
+    Registration,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push.record import (
     Push,
     Write,
@@ -40,12 +43,35 @@ class PushWrites:
 
     def start(self, write: Write, num_blocks: int, seconds: float) -> bool:
         """Whether to post a write now. If not, `take_retries` will return it."""
-        if (push := self._track(write.request_id)).writing:
+        if self._track(write.request_id).writing or self._start(
+            write.request_id, write.registration, num_blocks, seconds
+        ):
             return True
-        to, pushes = write.registration, self._pushes.values()
-        peer = to["decode_engine_id"]
+        self.put_off(write)
+        return False
+
+    def try_start(
+        self, name: str, to: Registration, num_blocks: int, seconds: float
+    ) -> bool:
+        """The same for a write that is never retried, and whose caller calls `end`."""
+        return self._start(name, to, num_blocks, seconds, is_watched=False)
+
+    def _start(
+        self,
+        name: str,
+        to: Registration,
+        num_blocks: int,
+        seconds: float,
+        is_watched: bool = True,
+    ) -> bool:
+        peer, pushes = to["decode_engine_id"], self._pushes.values()
         in_flight = (each.writing for each in pushes if each.writing)
-        held = sum(each.num_blocks for each in in_flight if each.peer == peer)
+        # Only watched writes keep blocks, so the others never hold one of them up.
+        held = sum(
+            each.num_blocks
+            for each in in_flight
+            if each.peer == peer and (each.is_watched or not is_watched)
+        )
         # No write passes an earlier one, or a large one might wait for ever.
         is_behind = any(
             other.registration["decode_engine_id"] == peer
@@ -53,12 +79,30 @@ class PushWrites:
             for other in each.put_off.values()
         )
         if held and (is_behind or held + num_blocks > self._limit):
-            self.put_off(write)
             return False
         address = f"{to['decode_host']}:{to['decode_port']}"
-        push.writing = Writing(peer, address, num_blocks, self._clock())
-        self._backlog.add(write.request_id, peer, seconds)
+        self._track(name).writing = Writing(
+            peer, address, num_blocks, self._clock(), is_watched=is_watched
+        )
+        self._backlog.add(name, peer, seconds)
         return True
+
+    def hold(self, name: str) -> None:
+        """Put a write in flight into quarantine, until it ends."""
+        writing = self._pushes[name].writing
+        if writing and not writing.is_in_quarantine:
+            writing.is_in_quarantine = True
+            self._quarantine.hold(name)
+
+    def end(self, name: str, has_arrived: bool = True) -> None:
+        push = self._pushes[name]
+        writing, push.writing = push.writing, None
+        if has_arrived:
+            self._next_retry = 0.0
+            self._backlog.note_arrival(name)
+        self._backlog.remove(name)
+        if writing and writing.is_in_quarantine:
+            self._quarantine.release(name)
 
     def put_off(self, write: Write) -> None:
         stage = write.registration.get("decode_pp_rank", 0)
@@ -71,17 +115,13 @@ class PushWrites:
             if (writing := push.writing) is None:
                 if not (push.put_off or push.is_reported):
                     del self._pushes[request_id]
-            elif request_id not in in_flight:
-                push.writing, self._next_retry = None, 0.0
-                self._backlog.note_arrival(request_id)
-                self._backlog.remove(request_id)
-                if writing.is_stuck:
-                    self._quarantine.release(request_id)
+            elif writing.is_watched and request_id not in in_flight:
+                self.end(request_id)
             elif not writing.is_stuck and self._backlog.is_overdue(
                 request_id, writing.started_at, timeout
             ):
                 writing.is_stuck = True
-                self._quarantine.hold(request_id)
+                self.hold(request_id)
                 self._quarantine.mark_stuck(request_id, writing.address)
                 stuck.append(request_id)
         return stuck
