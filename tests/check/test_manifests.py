@@ -91,6 +91,18 @@ def sides(prefill, decode, **more):
     return {"kind": "List", "items": items}
 
 
+def named(*flags):
+    """Two engines with these flags, whose names alone say what they are."""
+    items = [
+        serve(own, env={HOST: "a"}) | {"metadata": {"name": f"m-{name}"}}
+        for name, own in zip(("prefill", "decode"), flags)
+    ]
+    return {"kind": "List", "items": items}
+
+
+LMCACHE = nixl("kv_both", "LMCacheConnectorV1")
+
+
 def from_a_bucket(image=OURS, **more):
     command = f"vllm serve s3://b/m {nixl('kv_consumer', **more)}"
     return deployment(container(command, image=image))
@@ -133,14 +145,14 @@ CASES = {
     "variable": (serve("-tp $TP", env={"TP": "16"}), "TOO-FEW-GPUS"),
     "kubernetes-variable": (serve("-tp $(TP)", env={"TP": "16"}), "TOO-FEW-GPUS"),
     "default": (serve('-tp "${TP:-16}"'), "TOO-FEW-GPUS"),
-    "unknown-variable": (serve("-tp $(nproc) -pp $PP $MORE"), ""),
+    "unknown-variable": (serve("-tp $(nproc) -pp $PP $MORE"), "unknown-size"),
     "flags-in-a-variable": (
         deployment(container('F="-tp 2 --pp 2"; exec /usr/bin/vllm serve m $F > log')),
         "MISREAD-FLAG",
     ),
     "branch": (
         deployment(container("N=2; if big; then N=16; fi; vllm serve m -tp $N")),
-        "",
+        "unknown-size",
     ),
     **{
         name: (deployment(container(script, **fields)), expected)
@@ -158,10 +170,20 @@ CASES = {
                 {},
                 "TOO-FEW-GPUS",
             ),
-            ("tested", "N=2; [ -f big ] && N=16; vllm serve m -tp $N", {}, ""),
+            (
+                "tested",
+                "N=2; [ -f big ] && N=16; vllm serve m -tp $N",
+                {},
+                "unknown-size",
+            ),
             ("either", "if big; then vllm serve m -tp 16; fi", {}, "too-few-gpus"),
-            ("sourced", ". /env; vllm serve m -tp ${N:-16}", {}, ""),
-            ("env-from", "vllm serve m -tp ${N:-16}", {"envFrom": [{}]}, ""),
+            ("sourced", ". /env; vllm serve m -tp ${N:-16}", {}, "unknown-size"),
+            (
+                "env-from",
+                "vllm serve m -tp ${N:-16}",
+                {"envFrom": [{}]},
+                "unknown-size",
+            ),
             ("unset", "unset N; vllm serve m -tp ${N:-2}", {"env": {"N": "16"}}, ""),
             (
                 "export-all",
@@ -192,7 +214,7 @@ CASES = {
                 "written-as-it-is",
                 "N=16; cat > s.sh <<'E'\nvllm serve m -tp $N\nE\nsh ./s.sh",
                 {},
-                "",
+                "unknown-size",
             ),
             (
                 "written-config",
@@ -253,7 +275,7 @@ CASES = {
     "unknown-release": (serve("--swap-space 0", image="vllm:latest"), "rejected-flag"),
     "pp": (serve("--pp 2"), "MISREAD-FLAG"),
     "pp-on-0.10": (serve("--pp 2", image=OLD), "REJECTED-FLAG"),
-    "abbreviation": (serve("--tensor-parallel 16"), "TOO-FEW-GPUS misread-flag"),
+    "abbreviation": (serve("--tensor-parallel 16"), "TOO-FEW-GPUS"),
     "no-backslash": (serve("\n  -tp 2\n  --port 1"), "SPLIT-COMMAND SPLIT-COMMAND"),
     "folded-backslash": (serve("\\ --port 1"), "SPLIT-COMMAND"),
     "json-unquoted": (serve('--kv-transfer-config {"kv_role":"kv_both"}'), "BAD-JSON"),
@@ -405,7 +427,50 @@ CASES = {
     "object-store": (from_a_bucket(), "UNNAMED-WEIGHTS"),
     "object-store-named": (from_a_bucket(weights_id="v1"), ""),
     "pair-dtype-maybe": (legs("--dtype bfloat16", ""), "pair-mismatch"),
-    "pair-unseen-flags": (legs("--kv-cache-dtype fp8", "$MORE"), ""),
+    "pair-unseen-flags": (legs("--kv-cache-dtype fp8", "$MORE"), "unknown-size"),
+    "draft-on-decode": (legs("", "-sc.method mtp"), "PAIR-MISMATCH"),
+    "draft-by-path": (legs("", """-sc '{"model": "d"}'"""), "PAIR-MISMATCH"),
+    "draft-on-both": (legs(*["--spec-method eagle3"] * 2), ""),
+    "draft-on-prefill": (legs("-sc.method mtp", ""), ""),
+    "draft-without-layers": (legs("", "-sc.method ngram"), ""),
+    "decoder-without-nixl": (named(nixl("kv_both"), ""), "PAIR-MISMATCH"),
+    "prefill-without-nixl": (named(LMCACHE, nixl("kv_consumer")), "PAIR-MISMATCH"),
+    "names-without-connectors": (named("", ""), ""),
+    "decoder-with-unseen-flags": (named(nixl("kv_both"), "$MORE"), "unknown-size"),
+    "stages-on-another-image": (legs("", "-pp 2", "a/llm:3"), "needs-patches"),
+    "stages-on-an-unknown-image": (legs("", "-pp 2", "$(IMAGE)"), ""),
+    **{
+        f"dynamo-{name}": (
+            deployment(container(f"python -m dynamo.vllm {nixl('kv_both', name)}")),
+            expected,
+        )
+        for name, expected in [
+            ("NixlPushConnector", "DYNAMO-CONNECTOR"),
+            ("NixlPullConnector", "DYNAMO-CONNECTOR"),
+            ("NixlConnector", ""),
+        ]
+    },
+    **{
+        f"behind-aibrix-{host}": (
+            serve(nixl("kv_producer"), env={HOST: host})
+            | {"metadata": {"labels": {"model.aibrix.ai/name": "m"}}},
+            expected,
+        )
+        for host, expected in [("0.0.0.0", ""), ("::1", "LOCALHOST-SIDE-CHANNEL")]
+    },
+    **{
+        f"annotation-{name}": (
+            serve("") | {"metadata": {"annotations": {name: '["vllm", "serve"]'}}},
+            expected,
+        )
+        for name, expected in [("patch", "unread-object"), ("last-applied", "")]
+    },
+    "copied-script": (
+        deployment(
+            container("cat >/a/s <<E\nvllm serve m -tp 16\nE\nmv -f /a/s /b/; /b/s")
+        ),
+        "TOO-FEW-GPUS",
+    ),
     "pair-mode": (legs("", "", name="NixlPushConnector"), "PAIR-MISMATCH"),
     "pair-two-names-of-pull": (legs("", "", name="NixlPullConnector"), ""),
     "offloading": (serve("--kv-offloading-size 4"), ""),

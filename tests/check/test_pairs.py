@@ -1,8 +1,14 @@
 """`stagewise check --model`. tests/any_release compares it with the engine."""
 
 import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+
+from testbed.setup.cache import CHECKOUT
 
 LLAMA = {
     "model_type": "llama",
@@ -226,3 +232,24 @@ def test_the_block_size_that_makes_pieces_large(check, config, prefill, decode, 
     assert f"--block-size={size} " in advice if size else advice is None
     text = check(config, prefill, decode, text=True)[1]
     assert ("--block-size" in text) == bool(size)
+
+
+def test_a_gated_model_names_the_cure(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": tmp_path,
+            "PYTHONPATH": CHECKOUT / "tools",
+        }
+        args = "check", "--model=a/b", "--prefill=1x1", "--decode=1x1"
+        command = [sys.executable, "-m", "stagewise", *args]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        hub.shutdown()
+    assert done.returncode == 1 and "set HF_TOKEN" in done.stderr

@@ -7,9 +7,11 @@ import yaml
 
 from tests.check.test_manifests import (
     HOST,
+    LMCACHE,
     OURS,
     container,
     deployment,
+    named,
     nixl,
     pod,
     serve,
@@ -64,6 +66,7 @@ OBJECTS = {
         "",
     ),
     "CronJob": ({"jobTemplate": {"spec": {"template": engine("")}}}, "single:1x1", ""),
+    "Model": ({"engine": "VLLM", "url": "hf://m", "args": ["-pp=2"]}, "single:1x2", ""),
     "InHouse": ({"a": [{"b": engine("-tp 16")}]}, "single:16x1", "too-few-gpus"),
     "RoleBasedGroup": (
         {
@@ -177,7 +180,63 @@ ONE_HOST = f"""\
 vllm serve m --port 1 {nixl("kv_producer")} &
 vllm serve m --port 2 -tp 2 {nixl("kv_consumer")}
 """
+DOCKER = f"""\
+SHAPE="-tp 2"
+sudo docker run -dit --rm --gpus '"device=0,1"' --shm-size=8g -p8000:8000 \\
+  -e {HOST}=$(hostname -i) --name prefill {OURS} m $SHAPE {nixl("kv_both")}
+podman container run --gpus 1 --entrypoint bash $MOUNTS {OURS} \\
+  -c 'vllm serve m -pp 2'
+docker run --gpus all -v /a:/b {OURS} m -tp 8 \\
+  --swap-space 4
+docker run redis
+echo docker run {OURS} m
+"""
+SKY = """\
+resources:
+  accelerators: {A100: 2}
+num_nodes: 2
+envs: {STAGES: 3}
+run: vllm serve m -tp $SKYPILOT_NUM_GPUS_PER_NODE -pp $STAGES --nnodes 2
+"""
+
+
+def served(role, **sizes):
+    connector = {"kv_connector": "NixlConnector", "kv_role": role}
+    return LLM | {"engine_kwargs": sizes | {"kv_transfer_config": connector}}
+
+
+def component(role, flags, **fields):
+    main = container(f"python3 -m dynamo.vllm --model m {flags}", 2, name="main")
+    sidecar = {"name": "frontend", "image": "other"}
+    return {"name": "a", "type": role, "podTemplate": pod(sidecar, main), **fields}
+
+
+COMPONENTS = [
+    component("prefill", "-pp 4"),
+    component("decode", "-tp $WIDTH", multinode={"nodeCount": 2}),
+]
+GRAPH = {"components": COMPONENTS, "env": [{"name": "WIDTH", "value": "4"}]}
+LEGS = {
+    "prefill_config": served("kv_producer", pipeline_parallel_size=2),
+    "decode_config": served("kv_consumer", tensor_parallel_size=2),
+}
 FILES = {
+    "docker.sh": (
+        DOCKER,
+        "prefill:2x1 single:1x2 single:8x1",
+        "rejected-flag shared-memory too-few-gpus",
+    ),
+    "sky.yaml": (SKY, "single:2x3", "too-few-gpus"),
+    "serve.yaml": (
+        yaml.safe_dump({"applications": [{"args": LEGS}]}),
+        "prefill:1x2 decode:2x1",
+        "",
+    ),
+    "v1beta1.yaml": (
+        yaml.safe_dump({"kind": "DynamoGraphDeployment", "spec": GRAPH}),
+        "prefill:1x4 decode:4x1",
+        "too-few-gpus",
+    ),
     "compose.yaml": (COMPOSE, "prefill:2x1 decode:1x2", "shared-memory too-few-gpus"),
     "job": (SLURM, "single:4x2", "too-few-gpus"),
     "start.SH": (ONE_HOST, "prefill:1x1 decode:2x1", "port-clash"),
@@ -268,3 +327,36 @@ def test_scripts_that_run_each_other(stagewise, tmp_path):
     script = "cat > /a <<'E'\n" + "/a\n" * 50 + "E\n/a"
     files = save(tmp_path, m=deployment(container(script)))
     assert stagewise("check", *files)[1]["error"]["code"] == "too-large"
+
+
+def test_a_finding_in_docker_run_has_its_own_line(stagewise, tmp_path):
+    (file := tmp_path / "run.sh").write_text(DOCKER)
+    lines = {f["code"]: f["line"] for f in stagewise("check", file)[1]["findings"]}
+    assert lines == {"too-few-gpus": 4, "shared-memory": 6, "rejected-flag": 7}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '#!/bin/sh\ndocker run "$IMAGE" m --tensor-parallel-size 2',
+        "{kind: Model, spec: {predictor: {args: [--tensor-parallel-size=2]}}}",
+    ],
+)
+def test_an_engine_that_cannot_be_read_is_pointed_out(stagewise, tmp_path, text):
+    (file := tmp_path / "m").write_text(text)
+    codes = {each["code"] for each in stagewise("check", file)[1]["findings"]}
+    assert codes == {"unread-object", "no-engine"}
+
+
+def test_names_give_roles_only_beside_a_peer(stagewise, tmp_path):
+    both = named(LMCACHE, LMCACHE)
+    for document, roles in (both, "prefill decode"), (both["items"][1], "single"):
+        report = stagewise("check", *save(tmp_path, m=document))[1]
+        assert [each["role"] for each in report["engines"]] == roles.split()
+
+
+def test_each_command_sees_the_variables_of_its_time(stagewise, tmp_path):
+    lines = [f"export V{n}={n}" for n in range(5000)]
+    lines += f"export {HOST}=a", f"vllm serve m -tp $V2 {nixl('kv_producer')}"
+    (file := tmp_path / "m.sh").write_text("\n".join([*lines, f"unset {HOST}"]))
+    assert summary(stagewise("check", file)[1]) == (["prefill:2x1"], [])

@@ -86,6 +86,14 @@ def _locate(name: str) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(name, "config.json"))
     except Exception as error:  # Its errors share no class, and differ by release.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403):
+            raise StagewiseError(
+                "bad-model",
+                f"the hub does not let you read {name}: it is gated, private or "
+                "misspelt. Accept its licence there and set HF_TOKEN, or pass its "
+                "config.json.",
+            ) from None
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         unread = Config(name, {})
         raise unread.fault(f"it is no path, and the hub says: {cause}") from None

@@ -72,6 +72,18 @@ class Node:
         """
         return Node(self.source, self._made(value))
 
+    def on_line(self, line: int) -> "Node":
+        """An empty value on another line of this file."""
+        mark = yaml.Mark(self.source.name, 0, line - 1, 0, None, 0)
+        return Node(self.source, yaml.ScalarNode(_NULL, "", mark, mark))
+
+    def walk(self) -> Iterator["Node"]:
+        """This value, and every value below it."""
+        pending = [self]
+        while pending:
+            yield (node := pending.pop())
+            pending += (*node.fields.values(), *node)
+
     def _made(self, value: Any) -> yaml.Node:
         marks = self._node.start_mark, self._node.end_mark
         if isinstance(value, Node) and value:

@@ -122,12 +122,17 @@ class Engine:
             return match[1]
         if not (self.connector("Nixl") or self.connector("Mooncake") or self.is_dynamo):
             return "single"
+        return self.named_role or ("single" if self.is_dynamo else "either")
+
+    @cached_property
+    def named_role(self) -> str | None:
+        """`prefill` or `decode`, if the names around it say one of them."""
         for name in reversed(
             [*self.workload.names, self.container.node.get("name").text]
         ):
             if len(hints := {*re.findall("prefill|decode", name.lower())}) == 1:
                 return str(hints.pop())
-        return "single" if self.is_dynamo else "either"
+        return None
 
     @property
     def tp(self) -> int | None:
@@ -172,16 +177,21 @@ class Engine:
         first = [word for word in self.args[:1] if not word.text.startswith("-")]
         return first[0] if first else self.value("--model")
 
-    @cached_property
-    def connectors(self) -> list[tuple[Word, dict[str, Any]]]:
-        """Its KV connectors, with those inside a `MultiConnector`."""
+    def settings(self, name: str) -> tuple[Word, dict[str, Any]]:
+        """The place of a flag that takes JSON, and its fields, in any spelling."""
         config: dict[str, Any] = {}
         at = self.start
         for flag in self.flags:
-            if flag.matches == ["--kv-transfer-config"] and flag.value:
+            if flag.matches == [name] and flag.value:
                 at = flag.word
                 given = {flag.key: flag.value.text} if flag.key else None
                 config |= given or json_object(flag.value.text) or {}
+        return at, config
+
+    @cached_property
+    def connectors(self) -> list[tuple[Word, dict[str, Any]]]:
+        """Its KV connectors, with those inside a `MultiConnector`."""
+        at, config = self.settings("--kv-transfer-config")
         extra = config.get("kv_connector_extra_config")
         inner = extra.get("connectors") if isinstance(extra, dict) else None
         configs = [config, *(inner if isinstance(inner, list) else ())]
@@ -207,6 +217,8 @@ def find_engines(workload: Workload) -> Iterator[Engine]:
     for pod in workload.pods:
         for container in pod.containers:
             for command in container.commands:
+                if command.first_of_docker_run:
+                    continue
                 if (start := _first_argument(command.names)) is not None:
                     words = command.words
                     at, args = words[start - 1], words[start:]

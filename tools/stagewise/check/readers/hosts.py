@@ -1,11 +1,11 @@
-"""Compose files, and shell and Slurm scripts, as the pods that would do the same."""
+"""Compose files, scripts and SkyPilot's tasks, as the pods that would do the same."""
 
 import re
 import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from stagewise.check.readers.documents import Node
+from stagewise.check.readers.documents import Node, whole_number
 from stagewise.check.readers.workloads import Platform, Setting, Shape, Workload
 from stagewise.errors import StagewiseError
 
@@ -24,14 +24,42 @@ def read_script(script: Node, setting: Setting) -> Iterator[Workload]:
 
     nodes = asked(r"(?:--nodes[= ]|-N ?)") or 1
     gpus = asked(r"(?:--gres[= ]gpu:|--gpus-per-node[= ])(?:[\w.-]+:)?")
+    yield _on_hosts(script, setting, {"command": ["bash", "-c", script]}, nodes, gpus)
+
+
+def read_sky_task(task: Node, setting: Setting) -> Iterator[Workload]:
+    """SkyPilot runs the script on every node, and tells it how many there are."""
+    asked, nodes = (
+        task.get("resources", "accelerators"),
+        task.get("num_nodes").number(1),
+    )
+    # It is `H100:4` or `{H100: 4}`, or a choice among several.
+    choices = [
+        f"{k}:{v.text or 1}" if ":" not in k else k for k, v in asked.fields.items()
+    ]
+    choices += (each.text for each in (asked, *asked) if each.text)
+    counts = {whole_number(each.partition(":")[2] or "1") for each in choices}
+    gpus = (counts.pop() or 0) if len(counts) == 1 else 0
+    given = task.get("envs").fields | {"SKYPILOT_NUM_NODES": task.made(nodes)}
+    if gpus:
+        given["SKYPILOT_NUM_GPUS_PER_NODE"] = asked.made(gpus)
+    image = task.get("resources", "image_id")
     container = {
-        "command": ["bash", "-c", script],
-        "resources": {"limits": {"nvidia.com/gpu": gpus}},
+        "image": image.made(image.text.partition("docker:")[2]),
+        "command": ["bash", "-c", task.get("run")],
+        "env": [{"name": k, "value": v or v.made(f"$({k})")} for k, v in given.items()],
     }
+    yield _on_hosts(task, setting, container, nodes, gpus)
+
+
+def _on_hosts(
+    document: Node, setting: Setting, container: dict[str, Any], nodes: int, gpus: int
+) -> Workload:
+    container = container | {"resources": {"limits": {"nvidia.com/gpu": gpus}}}
     spec = {"containers": [container], "hostIPC": True, "hostNetwork": True}
-    yield Workload(
-        script,
-        setting.pods(script.made(spec), nodes),
+    return Workload(
+        document,
+        setting.pods(document.made(spec), nodes),
         Shape.GROUP if nodes > 1 else Shape.REPLICAS,
         Platform.SCRIPT,
         counts_gpus=bool(gpus),
@@ -42,7 +70,8 @@ def read_compose(document: Node, setting: Setting) -> Iterator[Workload]:
     """Each service is a pod."""
     for name, service in document.get("services").fields.items():
         gpus = _gpus(service)
-        image, mounts = service.get("image"), [{"name": "shm", "mountPath": "/dev/shm"}]
+        image = service.get("image")
+        mounts, volumes = shared_memory(service.get("shm_size"))
         container = {
             "image": image.made(_filled(image.text)),
             "command": _words(service.get("entrypoint")),
@@ -50,15 +79,12 @@ def read_compose(document: Node, setting: Setting) -> Iterator[Workload]:
             "env": _environment(service.get("environment")),
             "envFrom": [{}] if service.get("env_file") else [],
             "resources": {"limits": {"nvidia.com/gpu": gpus}},
-            "volumeMounts": mounts if service.get("shm_size") else [],
+            "volumeMounts": mounts,
         }
-        size = service.get("shm_size")
-        if match := _SIZE.fullmatch(size.text.lower()):
-            size = size.made(match[1] + (f"{match[2].upper()}i" if match[2] else ""))
         mounted = (*service.get("volumes"), *service.get("tmpfs"), service.get("tmpfs"))
         spec = {
             "containers": [container],
-            "volumes": [{"name": "shm", "emptyDir": {"sizeLimit": size}}],
+            "volumes": volumes,
             "hostIPC": service.get("ipc").text == "host"
             or any("/dev/shm" in str(each.plain) for each in mounted),
             "hostNetwork": service.get("network_mode").text == "host",
@@ -71,6 +97,14 @@ def read_compose(document: Node, setting: Setting) -> Iterator[Workload]:
             replicas=service.get("deploy", "replicas").number(1),
             counts_gpus=gpus is not None,
         )
+
+
+def shared_memory(size: Node) -> tuple[list[Any], list[Any]]:
+    """The mounts and the volumes that stand for Docker's size of /dev/shm."""
+    if match := _SIZE.fullmatch(size.text.lower()):
+        size = size.made(match[1] + (f"{match[2].upper()}i" if match[2] else ""))
+    mounts = [{"name": "shm", "mountPath": "/dev/shm"}] if size else []
+    return mounts, [{"name": "shm", "emptyDir": {"sizeLimit": size}}]
 
 
 def _filled(text: str) -> str:

@@ -18,8 +18,9 @@ KINDS = {
 def read_workloads(document: Node, setting: Setting) -> Iterator[Workload]:
     """The workloads that an object describes."""
     names: tuple[str, ...] = (document.get("metadata", "name").text,)
-    if reader := operators.READERS.get(document.get("kind").text):
-        yield from reader(document, setting)
+    reader = operators.READERS.get(document.get("kind").text)
+    if reader and (found := [*reader(document, setting)]):
+        yield from found
         return
     pending = [(document.get("spec"), names, 1)]
     while pending:
@@ -61,7 +62,7 @@ def _group(
 
 def _ray_cluster(spec: Node, cluster: Node, setting: Setting) -> list[Pod]:
     head = cluster.get("headGroupSpec", "template", "spec")
-    commands = [*operators.ray_serve_commands(spec.get("serveConfigV2"))]
+    commands = [*operators.ray_serve_commands(spec.get("serveConfigV2").parsed())]
     if entry := spec.get("entrypoint"):
         commands.append(entry.made(["sh", "-c", entry]))
     if containers := [*head.get("containers")]:

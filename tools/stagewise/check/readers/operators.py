@@ -28,7 +28,7 @@ def as_flags(settings: Node) -> list[Node]:
 
 def ray_serve_commands(config: Node) -> Iterator[Node]:
     """For each model of a Ray Serve configuration, the command that does the same."""
-    for application in config.parsed().get("applications"):
+    for application in config.get("applications"):
         args = application.get("args")
         for llm in (*args.get("llm_configs"), *map(args.get, _RAY_SERVE_ROLES)):
             loading = llm.get("model_loading_config")
@@ -40,10 +40,18 @@ def ray_serve_commands(config: Node) -> Iterator[Node]:
                     "--distributed-executor-backend=ray",
                     *as_flags(llm.get("engine_kwargs")),
                 )
-                yield config.made(["vllm", "serve", model, *flags])
+                yield llm.made(["env", *_SET_BY_RAY, "vllm", "serve", model, *flags])
+
+
+def read_ray_serve(config: Node, setting: Setting) -> Iterator[Workload]:
+    """The file that `serve run` takes."""
+    for command in ray_serve_commands(config):
+        container = {"command": command}
+        yield _workload(config, setting, command, container, spans_pods=True)
 
 
 _RAY_SERVE_ROLES = ("prefill_config", "decode_config")
+_SET_BY_RAY = [f"VLLM_NIXL_SIDE_CHANNEL_{each}=$(RAY)" for each in ("HOST", "PORT")]
 
 
 def _workload(
@@ -72,18 +80,28 @@ def _gpus(count: Node) -> dict[str, Any]:
     return {"limits": {"nvidia.com/gpu": count}} if count else {}
 
 
+def _main(pod: Node) -> Node:
+    named = (c for c in pod.get("containers") if c.get("name").text == "main")
+    return next(named, pod.made(None))
+
+
 def _dynamo(document: Node, setting: Setting) -> Iterator[Workload]:
     spec = document.get("spec")
-    for name, service in (spec.get("services").fields or {"": spec}).items():
-        pod, asked = service.get("extraPodSpec"), service.get("resources")
-        main = pod.get("mainContainer")
+    shared = *spec.get("envs"), *spec.get("env")
+    # In v1alpha1 they are `services`, and in v1beta1 `components`.
+    components = [(each.get("name").text, each) for each in spec.get("components")]
+    for name, service in [*spec.get("services").fields.items(), *components] or [
+        ("", spec)
+    ]:
+        pod = service.get("podTemplate", "spec") or service.get("extraPodSpec")
+        main, asked = _main(pod) or pod.get("mainContainer"), service.get("resources")
         count = asked.get("limits", "gpu") or asked.get("requests", "gpu")
         container = main.fields | {
             "command": main.get("command") or ["sh", "-c"],
-            "env": [*spec.get("envs"), *service.get("envs"), *main.get("env")],
+            "env": [*shared, *service.get("envs"), *main.get("env")],
             "resources": _gpus(count) or main.get("resources"),
         }
-        role = service.get("subComponentType").text
+        role = service.get("subComponentType").text or service.get("type").text
         spans = service.get("multinode", "nodeCount").number(1) > 1
         yield _workload(
             document,
@@ -102,8 +120,7 @@ def _kserve(document: Node, setting: Setting) -> Iterator[Workload]:
     roles = {"decode": spec, "prefill": spec.get("prefill")}
     for role, part in roles.items() if roles["prefill"] else [("", spec)]:
         pod = part.get("template")
-        named = [c for c in pod.get("containers") if c.get("name").text == "main"]
-        main = named[0] if named else part.made({})
+        main = _main(pod)
         container: dict[str, Any] = dict(main.fields)
         if not main.get("command"):
             variables = {v.get("name").text: v.get("value") for v in main.get("env")}
@@ -120,7 +137,7 @@ def _kserve(document: Node, setting: Setting) -> Iterator[Workload]:
                 "command": ["sh", "-c", more.made(" ".join(words))],
                 "args": None,
             }
-        spans = bool(part.get("worker")) or not named
+        spans = bool(part.get("worker")) or not main
         yield _workload(
             document, setting, part, container, role, spec=pod, spans_pods=spans
         )
@@ -166,10 +183,27 @@ def _vllm_runtime(document: Node, setting: Setting) -> Iterator[Workload]:
     yield _workload(document, setting, deployment, container, name)
 
 
+def _kubeai(document: Node, setting: Setting) -> Iterator[Workload]:
+    """Its GPUs are in a profile that the operator's own settings define."""
+    spec = document.get("spec")
+    if spec.get("engine").text.lower() == "vllm":
+        # The operator fetches a model from anywhere but the hub into a folder.
+        url = spec.get("url")
+        model = url.text[5:] if url.text.startswith("hf://") else "/model"
+        container = {
+            "image": spec.get("image"),
+            "command": ["vllm", "serve", url.made(model), *spec.get("args")],
+            "env": [{"name": k, "value": v} for k, v in spec.get("env").fields.items()],
+        }
+        name = document.get("metadata", "name").text
+        yield _workload(document, setting, spec, container, name, spans_pods=True)
+
+
 READERS: dict[str, Reader] = {
     "DynamoGraphDeployment": _dynamo,
     "DynamoComponentDeployment": _dynamo,
     "LLMInferenceService": _kserve,
+    "Model": _kubeai,
     "ModelBooster": _model_booster,
     "VLLMRuntime": _vllm_runtime,
 }

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import ChainMap, deque
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -10,6 +10,7 @@ import tree_sitter
 import tree_sitter_bash
 
 from stagewise.check.findings import Word
+from stagewise.check.readers.environment import with_more
 from stagewise.check.readers.variables import Scope
 
 # Scripts inside more scripts than this are not looked into.
@@ -18,6 +19,8 @@ MAX_NESTING = 5
 _BASH = tree_sitter.Language(tree_sitter_bash.language())
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh"}
 _PREFIXES = {"exec", "nohup", "srun", "source", "."}
+_DOCKERS = {"docker", "podman", "nerdctl"}
+_COPIERS = {"cp", "mv", "ln", "install"}
 _BRANCHES = {
     "subshell",
     *(f"{each}_statement" for each in ("if", "case", "while", "for")),
@@ -51,6 +54,16 @@ class Command:
         """Its words without their folders, so that `/usr/bin/pip` is `pip`."""
         return [posixpath.basename(word.text) for word in self.words]
 
+    @property
+    def first_of_docker_run(self) -> int | None:
+        """Where the arguments of `docker run` start, if it is that."""
+        names = self.names
+        for i, name in enumerate(names if "echo" not in names[:1] else ()):
+            if name in _DOCKERS:
+                i += names[i + 1 : i + 2] == ["container"]
+                return i + 2 if names[i + 1 : i + 2] == ["run"] else None
+        return None
+
 
 def commands(
     words: list[Word],
@@ -61,10 +74,16 @@ def commands(
     stdin: Word | None = None,
 ) -> Iterator[Command]:
     """This command, or those in the script that it runs or gives to `eval`."""
-    names = Command(words, env).names
+    plain = Command(words, env, surely, files)
+    if plain.first_of_docker_run:
+        yield plain
+        return
+    names = plain.names
     if "env" in names[:2]:
         found = ((_ASSIGNMENT.fullmatch(word.text), word) for word in words)
-        env = {**env, **{m[1]: replace(w, text=m[2]) for m, w in found if m}}
+        env = with_more(env, {m[1]: replace(w, text=m[2]) for m, w in found if m})
+    if names and names[0] in _COPIERS:
+        _copy(files, [word for word in words[1:] if word.text[:1] != "-"])
     script = None
     if names[:1] == ["eval"] and words[1:]:
         script = replace(words[1], text=" ".join(word.text for word in words[1:]))
@@ -83,6 +102,15 @@ def commands(
         yield from _Script(script, env, files).commands(depth + 1, surely)
     elif words:
         yield Command(words, env, surely, files)
+
+
+def _copy(files: Files, paths: list[Word]) -> None:
+    """The last path is a file or a folder; which one is not known."""
+    for path in paths[:-1]:
+        if text := find_file(files, path):
+            inside = posixpath.join(paths[-1].text, posixpath.basename(path.text))
+            for copy in paths[-1].text, inside:
+                files[posixpath.normpath(copy)] = text
 
 
 class _Script:
@@ -150,7 +178,7 @@ class _Script:
             elif not child.type.endswith("redirect") and child.type != "comment":
                 words += self._scope.words(child)
         self._scope.notice([word.text for word in words])
-        env = ChainMap(own, self._scope.exported)
+        env = with_more(self._scope.exported, own)
         yield from commands(words, env, self._files, depth, surely, stdin)
 
 

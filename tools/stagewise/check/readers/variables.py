@@ -7,6 +7,7 @@ from dataclasses import replace
 import tree_sitter
 
 from stagewise.check.findings import Word
+from stagewise.check.readers.environment import Environment
 
 # A longer value counts as unknown, and so does an array of more words.
 MAX_VALUE, MAX_WORDS = 1 << 16, 1000
@@ -24,14 +25,18 @@ class Scope:
 
     Attributes:
         source: The script.
-        exported: What a command would see. It is replaced, never changed.
     """
 
     def __init__(self, script: Word, env: Mapping[str, Word]) -> None:
         self._node, self.source = script.node, script.text.encode(errors="replace")
-        self._values, self.exported = dict(env), dict(env)
+        self._values, self._exported = Environment(env), Environment(env)
         self._arrays: dict[str, list[Word]] = {}
         self._exports_all = False
+
+    @property
+    def exported(self) -> Mapping[str, Word]:
+        """What a command would see now. Later changes do not show in it."""
+        return self._exported.snapshot()
 
     def assign(self, node: tree_sitter.Node, surely: bool, exports: bool) -> None:
         """Carry out an assignment. One in a branch leaves the value unknown."""
@@ -45,8 +50,8 @@ class Scope:
                 words = [replace(value, text=f"${name}", known=False)]
             self._arrays[name] = earlier + words
             return
-        self._values[name] = replace(value, known=value.known and surely)
-        if exports or self._exports_all or name in self.exported:
+        self._values.set(name, replace(value, known=value.known and surely))
+        if exports or self._exports_all or name in self._exported:
             self.export(name)
 
     def assignment(self, node: tree_sitter.Node) -> tuple[str, Word]:
@@ -64,18 +69,18 @@ class Scope:
     def export(self, name: str) -> None:
         """Let commands see a variable."""
         value = self._values.get(name) or Word("", self._node, known=False)
-        self.exported = {**self.exported, name: value}
+        self._exported.set(name, value)
 
     def unset(self, names: Iterable[str]) -> None:
         """Forget variables."""
-        gone = set(names)
-        self._values = {k: v for k, v in self._values.items() if k not in gone}
-        self.exported = {k: v for k, v in self.exported.items() if k not in gone}
+        for name in names:
+            self._values.set(name, None)
+            self._exported.set(name, None)
 
     def notice(self, command: list[str]) -> None:
         """Follow a command that changes the shell itself."""
         if command[:1] in (["."], ["source"]):
-            self._values[MORE] = Word("", self._node, known=False)
+            self._values.set(MORE, Word("", self._node, known=False))
             self.export(MORE)
         elif command[:1] == ["set"]:
             self._exports_all |= any(

@@ -120,8 +120,12 @@ class Container:
     @cached_property
     def release(self) -> Release:
         """Its vLLM."""
-        changed = any(map(_may_change_the_image, self.commands))
-        return Release.of(self.image.text, self.given_release, changed)
+        return Release.of(self.image.text, self.given_release, self.may_be_changed)
+
+    @cached_property
+    def may_be_changed(self) -> bool:
+        """Whether its script may patch the image's vLLM."""
+        return any(map(_may_change_the_image, self.commands))
 
     @cached_property
     def packages(self) -> dict[str, Word]:
@@ -191,6 +195,7 @@ class Platform(enum.Enum):
     # An operator that adds shared memory and variables of its own.
     OPERATOR = enum.auto()
     COMPOSE = enum.auto()
+    DOCKER = enum.auto()
     SCRIPT = enum.auto()
 
 

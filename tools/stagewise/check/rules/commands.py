@@ -34,9 +34,6 @@ def check_flags(engine: Engine) -> Iterator[Finding]:
             cause = f"{vllm} reads {name} as {flag.matches[0]}, not as {meant}."
             # On other releases it is rejected, so it is a fault on all.
             yield finding(flag.word, True, "misread-flag", cause, _cure(engine, flag))
-        else:
-            cause = f"{vllm} takes {name} as short for {flag.matches[0]}."
-            yield finding(flag.word, False, "misread-flag", cause, "Spell it out.")
 
 
 def _cure(engine: Engine, flag: Flag) -> str:
@@ -126,6 +123,15 @@ def check_offloading(engine: Engine) -> Iterator[Finding]:
         )
 
 
+def check_dynamo(engine: Engine) -> Iterator[Finding]:
+    """Dynamo knows NIXL's connector by one name only."""
+    nixl = engine.connector("NixlP")
+    if engine.is_dynamo and nixl:
+        cause = f"Dynamo rejects every prefill with {nixl[1]['kv_connector']}."
+        cure = "Use NixlConnector, which pulls, on both sides."
+        yield finding(nixl[0], True, "dynamo-connector", cause, cure)
+
+
 def check_image(engine: Engine) -> Iterator[Finding]:
     """What the command needs and the image lacks."""
     container, release = engine.container, engine.container.release
@@ -137,7 +143,9 @@ def check_image(engine: Engine) -> Iterator[Finding]:
             cause = f"{container.image.text} has no {store[1]['kv_connector']}."
             yield finding(container.image, True, "no-connector", cause, cure)
     nixl = engine.connector("Nixl")
-    is_staged = release.is_stock and (engine.pp or 1) > 1
+    image = container.image.text
+    is_foreign = image and not (container.is_ours or "$" in image)
+    is_staged = is_foreign and not container.may_be_changed and (engine.pp or 1) > 1
     if (
         nixl
         and is_staged
@@ -145,7 +153,9 @@ def check_image(engine: Engine) -> Iterator[Finding]:
     ):
         does = "crashes" if release.is_old else "refuses to start"
         cause = f"Stock vLLM {release.like} {does} with NIXL and PP in this role."
-        certain = release.is_old or release.is_exact
+        if not release.is_stock:
+            cause += " This image's name does not say that it has the patches."
+        certain = release.is_stock and (release.is_old or release.is_exact)
         yield finding(nixl[0], certain, "needs-patches", cause, _BUILD)
     if (
         nixl

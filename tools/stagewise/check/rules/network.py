@@ -14,6 +14,7 @@ _RDMA = {"all", "ib", "rc", "dc", "ud", "srd"}
 _POD_IP = "from the fieldRef status.podIP"
 _ADDRESSES = {
     Platform.COMPOSE: "to the service's name",
+    Platform.DOCKER: "to an address at which the other engines reach this container",
     Platform.SCRIPT: "to this host's address, unless all engines run on it",
 }
 
@@ -115,6 +116,15 @@ def _clash(engine: Engine, certain: bool, other: str, taken: range) -> Finding:
     )
 
 
+def _is_behind_aibrix(engine: Engine) -> bool:
+    """Its gateway gives the decoder the prefill pod's own address."""
+    document = engine.workload.node
+    marks = [document.get("apiVersion").text]
+    for owner in document, document.get("spec", "template"):
+        marks += owner.get("metadata", "labels").fields
+    return any("aibrix.ai/" in mark for mark in marks)
+
+
 def _check_host(engine: Engine) -> Iterator[Finding]:
     found, word = engine.connector("Nixl"), engine.command.env.get(_HOST)
     assert found
@@ -124,6 +134,8 @@ def _check_host(engine: Engine) -> Iterator[Finding]:
     if (role == "kv_consumer" and not pushes) or (engine.is_dynamo and not word):
         return
     if word and not (word.known and word.text.startswith(_OWN_ADDRESSES)):
+        return
+    if word and word.text == "0.0.0.0" and not pushes and _is_behind_aibrix(engine):
         return
     may_be_right = engine.pod.spec.get("hostNetwork").is_true or (
         engine.container.may_have_more_env if word is None else word.text == "0.0.0.0"

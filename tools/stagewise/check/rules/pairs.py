@@ -15,6 +15,7 @@ _PULL, _PUSH = "NixlConnector", "NixlPushConnector"
 _MODES = {_PULL: "pulls", "NixlPullConnector": "pulls", _PUSH: "pushes"}
 _PACKED = ("BLHNC", "BLNHC", "BHLNC")
 _DCP = "--decode-context-parallel-size"
+_DRAFT = "--speculative-config"
 _STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
 _UPGRADE = "or use the stagewise image for 0.36.0 on both engines"
 # The flags in NIXL's compatibility hash, with their defaults.
@@ -107,14 +108,11 @@ class _Fault(NamedTuple):
 
 
 def check_pairs(engines: Sequence[Engine]) -> Iterator[Finding]:
-    """An engine that can pair with none of the other role's nearest to it.
-
-    Those are in its own object, or else its own file, or else any file.
-    """
+    """An engine that can pair with none of the other role's nearest to it."""
     usable = [e for e in engines if e.connector("Nixl") and not e.has("--headless")]
     sides = [[e for e in usable if e.role == role] for role in ("prefill", "decode")]
     for engine in sides[0] + sides[1]:
-        peers = _nearest(engine, sides[engine.role == "prefill"])
+        peers = nearest(engine, sides[engine.role == "prefill"])
         pairs = [
             (engine, p) if engine.role == "prefill" else (p, engine) for p in peers
         ]
@@ -135,7 +133,9 @@ def check_pairs(engines: Sequence[Engine]) -> Iterator[Finding]:
             yield finding(at or decode.start, is_certain and runs, code, cause, cure)
 
 
-def _nearest(engine: Engine, others: Sequence[Engine]) -> list[Engine]:
+def nearest(engine: Engine, others: Sequence[Engine]) -> list[Engine]:
+    """Those in its own object, or else its own file, or else its namespace."""
+
     def namespace(each: Engine) -> str:
         return each.workload.node.get("metadata", "namespace").text
 
@@ -183,6 +183,7 @@ def _faults(prefill: Engine, decode: Engine) -> Iterator[_Fault]:
     if is_enforced:
         has_proof = _pairs_anything(prefill) and _is_on(theirs[1], "check_input")
         yield from _hash_faults(prefill, decode, needs_proof and has_proof)
+    yield from _draft_faults(prefill, decode)
     yield from _layout_faults(prefill, decode, pushes=modes[0] == "pushes")
 
 
@@ -204,6 +205,21 @@ def _hash_faults(prefill: Engine, decode: Engine, is_proven: bool) -> Iterator[_
             certain = flag != "--dtype" or default not in values
             cure = f"Give both the same {flag}."
             yield _Fault("pair-mismatch", decode.value(flag), cause, cure, certain)
+
+
+def _draft_faults(prefill: Engine, decode: Engine) -> Iterator[_Fault]:
+    at, config = decode.settings(_DRAFT)
+    flags = _DRAFT, "--spec-method", "--spec-model"
+    given = config.get("method"), config.get("model"), *map(decode.text, flags[1:])
+    draft = str(next(filter(None, given), ""))
+    # These two guess from the text, and have no layers.
+    if not draft or draft.startswith(("ngram", "suffix")):
+        return
+    if not (prefill.has(*flags) or prefill.may_have_more_flags):
+        cause = f"only this one has a draft ({draft[:80]}), whose layers need KV too."
+        cure = f"Give the prefill engine the same {_DRAFT}."
+        certain = decode.container.release.is_exact
+        yield _Fault("pair-mismatch", at, cause, cure, certain)
 
 
 def _layout_faults(prefill: Engine, decode: Engine, pushes: bool) -> Iterator[_Fault]:

@@ -1,19 +1,23 @@
 """Faults in the pod around one engine: memory, probes and volumes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from stagewise.check.findings import Finding, finding
 from stagewise.check.readers.documents import Node
 from stagewise.check.readers.engines import Engine
 from stagewise.check.readers.kubernetes import KINDS
-from stagewise.check.readers.workloads import Platform, Workload
+from stagewise.check.readers.workloads import Platform
 
 # What the multiprocessing executor asks of /dev/shm at once, from vLLM 0.35.0 on.
 SHM_MIB = 160
 # A guess at start-up: a fixed part, and reading bfloat16 weights at 400 MB/s.
 START_SECONDS, SECONDS_PER_BILLION = 60, 5
+_MORE_SHM = {
+    Platform.COMPOSE: "Set shm_size to a few GiB.",
+    Platform.DOCKER: "Pass --ipc=host, or a --shm-size of a few GiB.",
+}
 _UNITS = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
 
@@ -45,9 +49,9 @@ def check_shared_memory(engine: Engine) -> Iterator[Finding]:
         "shared-memory",
         f"/dev/shm has {size}, too little for {engine.workers} workers: vLLM "
         f"wants {SHM_MIB} MiB, and NCCL more.",
-        "Set shm_size to a few GiB."
-        if platform is Platform.COMPOSE
-        else "Mount an emptyDir with medium: Memory and a few GiB at /dev/shm.",
+        _MORE_SHM.get(
+            platform, "Mount an emptyDir with medium: Memory and a few GiB at /dev/shm."
+        ),
     )
 
 
@@ -130,41 +134,3 @@ def check_kind(document: Node) -> Iterator[Finding]:
         if known.lower() == kind.text.lower():
             cause = f"Kubernetes has no kind {kind.text}."
             yield finding(kind, True, "wrong-kind", cause, f"Write {known}.")
-
-
-def check_found(
-    documents: Sequence[Node], engines: Sequence[Engine]
-) -> Iterator[Finding]:
-    """A run that has checked no engine at all."""
-    if not engines:
-        cause = "No vLLM engine was found, so none was checked."
-        cure = "Pass the file that has its command, with any ConfigMap that it mounts."
-        yield finding(documents[0], False, "no-engine", cause, cure)
-
-
-def check_unread(document: Node) -> Iterator[Finding]:
-    """An object without a pod template that has a vLLM image somewhere in it."""
-    pending = [document.get("spec")]
-    while pending:
-        node = pending.pop()
-        pending += (*node.fields.values(), *node)
-        if "vllm" in node.get("image").text:
-            kind = document.get("kind")
-            cause = "Not checked, as no pod template was found in this object."
-            cure = "Check the pods that it creates."
-            yield finding(kind, False, "unread-object", cause, cure)
-            return
-
-
-def check_unfound(workload: Workload, engines: Sequence[Engine]) -> Iterator[Finding]:
-    """A container that seems to run vLLM in a way that we could not follow."""
-    cause = "Not checked, as it is unclear how this runs vllm serve."
-    cure = "Pass any ConfigMap that it mounts, or check a copy that calls it directly."
-    for container in (each for pod in workload.pods for each in pod.containers):
-        if not any(engine.container is container for engine in engines):
-            words = *container.node.get("command"), *container.node.get("args")
-            places = [node for node in words if "vllm serve" in node.text]
-            if not engines and container.gpus and "vllm" in container.image.text:
-                places = places or [container.image]
-            for node in places:
-                yield finding(node, False, "unread-object", cause, cure)
