@@ -4,9 +4,26 @@ FROM ${BASE_IMAGE} AS patched
 
 # The command that runs the base's Python, looked up on its PATH.
 ARG PYTHON=python3
+# For a fork or a nightly: the release whose patches to use. It is `apply --vllm`.
+ARG VLLM=
 
 RUN --mount=type=bind,target=/tmp/stagewise \
-    "${PYTHON}" -B /tmp/stagewise/deploy/image/install.py
+    "${PYTHON}" -B /tmp/stagewise/deploy/image/install.py "${VLLM}"
+
+# `--target dynamo` and `--target ray-serve` each add that front end.
+FROM patched AS dynamo
+
+ARG PYTHON=python3
+
+RUN --mount=type=bind,target=/tmp/stagewise \
+    "${PYTHON}" -B /tmp/stagewise/deploy/image/install_front_end.py dynamo
+
+FROM patched AS ray-serve
+
+ARG PYTHON=python3
+
+RUN --mount=type=bind,target=/tmp/stagewise \
+    "${PYTHON}" -B /tmp/stagewise/deploy/image/install_front_end.py ray-serve
 
 # `--target store` adds AIBrix and InfiniStore, in a Python 3.12 of their own.
 FROM patched AS store

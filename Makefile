@@ -80,6 +80,7 @@ test-families: $(TOOLS) ## vLLM's own model classes under the connector
 
 test-engines: $(TOOLS) ## full engines against transformers
 	$(TESTBED) python
+	$(if $(MARKS),,$(TESTBED) front-ends)
 	$(TESTBED) run pytest -v -m '$(MARKS)' tests/engines
 
 test-cuda: $(TOOLS) ## full engines that run vLLM's CUDA code, on a fake CUDA

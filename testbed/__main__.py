@@ -90,6 +90,11 @@ def main():
             "fetch it, for NIXL's backend",
             lambda _: print(libfabric.libraries()),
         ),
+        (
+            "front-ends",
+            "fetch Dynamo, Ray Serve, smg and Kubernetes",
+            lambda _: print(*provision.front_ends(), sep="\n"),
+        ),
         ("guest", "fetch what InfiniStore's guest needs", _guest),
         ("types", "type-check overlay/ against vLLM", lambda _: overlay_types.check()),
         ("index", "write docs/patch-index.md", lambda _: patch_index.write()),

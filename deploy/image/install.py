@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +58,16 @@ def installer(python: str) -> list[str]:
     sys.exit("stagewise: error: the base image has neither pip nor uv. Add one.")
 
 
-def install(*args: str | Path) -> None:
-    """Add packages, without moving any that vLLM was built and tested with."""
+def install(*args: str | Path, may_move: Collection[str] = ()) -> None:
+    """Add packages, without moving others that vLLM was built and tested with."""
     command = installer(sys.executable)
     # Only newer installers know the option, and only such a Python needs it.
     if Path(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED").exists():
         command.append("--break-system-packages")
     held = installed()
-    held.pop("vllm-stagewise", None)  # The base may be an older image of ours.
+    # The base may be an older image of ours.
+    for name in ("vllm-stagewise", *may_move):
+        held.pop(name, None)
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as pins:
         pins.writelines(f"{name}=={version}\n" for name, version in held.items())
         pins.flush()
@@ -83,9 +86,10 @@ def cuda_major() -> str:
     return major
 
 
-def main() -> None:
+def main(release: str) -> None:
     """Fail, and with that fail the build, unless the result is whole."""
-    patched = apply()
+    chosen = [f"--vllm={release}"] if release else []
+    patched = apply(*chosen)
     pins = json.loads(Path(__file__).with_name(f"{patched['series']}.json").read_text())
     present = installed()
     # KubeRay's probes call the dashboard agent, which only the extra brings.
@@ -104,10 +108,10 @@ def main() -> None:
         if file.suffix == ".py" and file.exists():
             py_compile.compile(str(file), doraise=True)
     run(sys.executable, "-m", "ray.scripts.scripts", "--version")
-    report = apply("--status")
+    report = apply("--status", *chosen)
     RECORD.write_text(json.dumps(report, indent=2) + "\n")
     print(f"vLLM {report['vllm_version']} holds the patch set {report['digest']}.")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

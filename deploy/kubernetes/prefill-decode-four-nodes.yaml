@@ -1,5 +1,5 @@
 # DeepSeek-V3's prefill and decode at TP8 x PP2, each on two nodes, behind vllm-router.
-# Clients call the Service "deepseek-router".
+# Clients call the Service "deepseek-router". To serve during an update, raise both `replicas`.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -12,7 +12,9 @@ spec:
     leaderTemplate:
       metadata:
         labels: {app: deepseek-prefill, role: leader}
+        annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
       spec:
+        terminationGracePeriodSeconds: 135
         containers:
           - name: vllm
             image: vllm-stagewise:v0.36.0
@@ -25,6 +27,10 @@ spec:
               - --node-rank=0
               - --master-addr=$(LWS_LEADER_ADDRESS)
               - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'
+              - --shutdown-timeout=120
+            lifecycle:
+              preStop:
+                sleep: {seconds: 5}
             env:
               - name: VLLM_NIXL_SIDE_CHANNEL_HOST
                 valueFrom:
@@ -51,6 +57,7 @@ spec:
             emptyDir: {medium: Memory}
     workerTemplate:
       spec:
+        terminationGracePeriodSeconds: 160
         containers:
           - name: vllm
             image: vllm-stagewise:v0.36.0
@@ -64,6 +71,10 @@ spec:
               - --master-addr=$(LWS_LEADER_ADDRESS)
               - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'
               - --headless
+            lifecycle:
+              # A worker must stay while its leader drains.
+              preStop:
+                sleep: {seconds: 125}
             resources: *resources
             securityContext: *security
             volumeMounts: *mounts
@@ -91,7 +102,9 @@ spec:
     leaderTemplate:
       metadata:
         labels: {app: deepseek-decode, role: leader}
+        annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
       spec:
+        terminationGracePeriodSeconds: 160
         containers:
           - name: vllm
             image: vllm-stagewise:v0.36.0
@@ -104,6 +117,10 @@ spec:
               - --node-rank=0
               - --master-addr=$(LWS_LEADER_ADDRESS)
               - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}'
+              - --shutdown-timeout=120
+            lifecycle:
+              preStop:
+                sleep: {seconds: 30}
             env:
               - name: VLLM_NIXL_SIDE_CHANNEL_HOST
                 valueFrom:
@@ -130,6 +147,7 @@ spec:
             emptyDir: {medium: Memory}
     workerTemplate:
       spec:
+        terminationGracePeriodSeconds: 160
         containers:
           - name: vllm
             image: vllm-stagewise:v0.36.0
@@ -143,6 +161,10 @@ spec:
               - --master-addr=$(LWS_LEADER_ADDRESS)
               - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}'
               - --headless
+            lifecycle:
+              # A worker must stay while its leader drains.
+              preStop:
+                sleep: {seconds: 150}
             resources: *resources
             securityContext: *security
             volumeMounts: *mounts
@@ -158,29 +180,62 @@ spec:
   ports:
     - {name: http, port: 8000}
 ---
+# The router finds the engines' pods by their labels.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: deepseek-router
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: deepseek-router
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: deepseek-router
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: deepseek-router}
+subjects:
+  - {kind: ServiceAccount, name: deepseek-router}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: deepseek-router
 spec:
+  replicas: 2
   selector:
     matchLabels: {app: deepseek-router}
   template:
     metadata:
       labels: {app: deepseek-router}
     spec:
+      serviceAccountName: deepseek-router
       containers:
         - name: router
           image: python:3.12-slim
           command: [sh, -c, 'pip install vllm-router==0.1.17 && exec vllm-router "$@"', router]
           args:
             - --vllm-pd-disaggregation
-            - --prefill=http://deepseek-prefill-leader:8000
-            - --decode=http://deepseek-decode-leader:8000
+            - --service-discovery
+            - --service-discovery-namespace=$(NAMESPACE)
+            - --service-discovery-port=8000
+            - --prefill-selector=app=deepseek-prefill
+            - --decode-selector=app=deepseek-decode
             - --policy=round_robin
             - --worker-startup-timeout-secs=3600
             - --host=0.0.0.0
             - --port=8000
+          env:
+            - name: NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+          lifecycle:
+            preStop:
+              sleep: {seconds: 5}
           ports:
             - containerPort: 8000
           readinessProbe:

@@ -38,6 +38,20 @@ groups:
           summary: "Prefills on {{ $labels.instance }} keep expiring unread."
           description: Check that the router sends each decode leg, and that the decoders reach this engine.
 
+      # A decoder is an engine with NIXL whose answers have several tokens.
+      - alert: KVIsNotTransferred
+        expr: >
+          sum by (job, instance) (rate(vllm:prompt_tokens_by_source_total{source="external_kv_transfer"}[10m]))
+          / sum by (job, instance) (rate(vllm:prompt_tokens_by_source_total{source!="local_cache_hit"}[10m])) < 0.25
+          and sum by (job, instance) (rate(vllm:generation_tokens_total[10m]))
+          > 2 * sum by (job, instance) (rate(vllm:request_success_total[10m]))
+          and on (job, instance) vllm:nixl_num_kv_expired_reqs_total
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The decoder {{ $labels.instance }} receives only {{ $value | humanizePercentage }} of the KV that it needs."
+          description: Its answers are right, but it computes the prompts itself. docs/front-ends.md says what each router needs.
+
       - alert: KVStoreFails
         expr: >
           increase(vllm:aibrix_errors_total[10m]) > 0

@@ -2,57 +2,56 @@
 
 import contextlib
 import json
-import subprocess
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import requests
 import yaml
 
-from testbed.engines.servers import free_port, stop_process_tree, wait_until
+from testbed.engines.servers import free_port, running, wait_until
 from testbed.setup import provision
 from testbed.setup.cache import CHECKOUT
 
 
 @contextlib.contextmanager
 def router(producers, consumers, logs, policy=None):
-    """The router as `deploy/kubernetes` starts it, for these URLs. Yields its own."""
+    """The router of `deploy/kubernetes`, but given these URLs. Yields its own."""
     text = (CHECKOUT / "deploy/kubernetes/prefill-decode.yaml").read_text()
     *_, deployment, _ = yaml.safe_load_all(text)
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     pin = (CHECKOUT / "requirements/router.in").read_text().split()[-1]
     assert pin in container["command"][2]
     port = free_port()
-    ours = {"--prefill": producers, "--decode": consumers}
-    ours |= {"--host": ["127.0.0.1"], "--port": [port]}
-    ours |= {"--policy": [policy]} if policy else {}
     args = [
-        f"{name}{equals}{each}"
-        for name, equals, value in (flag.partition("=") for flag in container["args"])
-        for each in ours.get(name, [value])
+        arg for arg in container["args"] if not re.search("discovery|selector", arg)
     ]
-    args.append(f"--prometheus-port={free_port()}")
+    args += (f"--prefill={url}" for url in producers)
+    args += (f"--decode={url}" for url in consumers)
+    args += [f"--policy={policy}"] if policy else []
+    args += "--host=127.0.0.1", f"--port={port}", f"--prometheus-port={free_port()}"
     with running_router(args, f"http://127.0.0.1:{port}", logs) as url:
         yield url
 
 
 @contextlib.contextmanager
-def running_router(args, url, logs):
+def running_router(args, url, logs, env=None):
     """The router with these arguments. Yields `url` once the router answers there."""
-    command = [provision.router(), *args]
 
     def is_up():
-        assert process.poll() is None, f"the router exited; see {log.name}"
+        assert process.poll() is None, f"the router exited; see {logs}"
         with contextlib.suppress(requests.ConnectionError):
             return requests.get(f"{url}/health", timeout=10).ok
 
-    with (logs / "router.log").open("w") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-    try:
+    with running([provision.router(), *args], logs / "router.log", env) as process:
         wait_until(is_up, "the router")
         yield url
-    finally:
-        stop_process_tree(process)
+
+
+def workers(url):
+    """The URLs of the engines that a router knows."""
+    reply = requests.get(f"{url}/workers", timeout=10).json()
+    return {each["url"] for each in reply["workers"]}
 
 
 @contextlib.contextmanager

@@ -87,102 +87,23 @@ def wait_until(condition, what, seconds=60):
         time.sleep(0.05)
 
 
-class Engine:
-    """One `vllm serve`. It starts at once; `wait` blocks until it serves."""
+@contextlib.contextmanager
+def running(command, log_file, env=None):
+    """A process with further variables, which is killed with its children at last."""
+    with log_file.open("w") as log:
+        everything = os.environ | (env or {})
+        process = subprocess.Popen(command, env=everything, stdout=log, stderr=log)
+    try:
+        yield process
+    finally:
+        stop_process_tree(process)
 
-    def __init__(
-        self,
-        model,
-        layout,
-        logs,
-        *,
-        role="kv_both",
-        mode="pull",
-        args=(),
-        env=None,
-        tree=None,
-        host=None,
-        connector=None,
-        runner="cpu",
-        python=sys.executable,
-    ):
-        self.model, self.name = model, layout
-        self.layout = Layout.parse(layout)
-        port = free_port()
-        address = host.ip if host else "127.0.0.1"
-        self.url = f"http://{address}:{port}"
-        self.log_file = logs / f"engine-{port}.log"
-        command = [
-            *(host.prefix if host else ()),
-            *(python, "-m", "vllm.entrypoints.cli.main", "serve", model.path),
-            *(
-                *_RUNNER_ARGS[runner],
-                *model.engine_args,
-                f"--host={address}",
-                f"--port={port}",
-            ),
-            *("-tp", str(self.layout.tp), "-pp", str(self.layout.pp), *args),
-        ]
-        if role:
-            config = {"kv_connector": CONNECTORS[mode], "kv_role": role}
-            config |= connector or {}
-            command += ["--kv-transfer-config", json.dumps(config)]
-        env = {
-            **(sandbox.environment(tree) if tree else os.environ),
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port(span=8)),
-            **(host.env if host else {}),
-            **self.layout.env,
-            **(env or {}),
-        }
-        if runner == "gpu":
-            env = sandbox.with_triton(env, python) | {
-                "STAGEWISE_TESTBED_RUNNER": runner
-            }
-        elif runner == "fake-cuda":
-            env = cuda.environment(env)
-        self._command, self._env = command, env
-        self.start()
 
-    def start(self):
-        """Start it, or start it again at the same addresses."""
-        with self.log_file.open("a") as log:
-            self.process = subprocess.Popen(
-                self._command, env=self._env, stdout=log, stderr=log
-            )
+class Client:
+    """Talks to an engine, or to anything that has its API."""
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-
-    def stop(self):
-        stop_process_tree(self.process)
-
-    @property
-    def log(self):
-        return self.log_file.read_text(errors="replace")
-
-    @property
-    def workers(self):
-        """What each worker of the GPU runner says that it runs."""
-        return [*map(json.loads, re.findall(r"Testbed worker: (.*?}})", self.log))]
-
-    def is_healthy(self):
-        try:
-            return requests.get(f"{self.url}/health", timeout=10).ok
-        except requests.RequestException:
-            return False
-
-    def wait(self):
-        deadline = time.monotonic() + START_SECONDS
-        while not self.is_healthy():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                errors = dict.fromkeys(re.findall(r"(?<!`)\b\w+Error: .*", self.log))
-                summary = "\n".join([*errors, f"The log is {self.log_file}."])
-                raise StartError(f"{self.name} did not start:\n{summary}")
-            time.sleep(0.5)
-        return self
+    def __init__(self, url):
+        self.url = url
 
     def complete(
         self,
@@ -257,3 +178,102 @@ class Engine:
     @property
     def num_blocks(self):
         return int(self.samples("cache_config_info")[0].labels["num_gpu_blocks"])
+
+
+class Engine(Client):
+    """One `vllm serve`. It starts at once; `wait` blocks until it serves."""
+
+    def __init__(
+        self,
+        model,
+        layout,
+        logs,
+        *,
+        role="kv_both",
+        mode="pull",
+        args=(),
+        env=None,
+        tree=None,
+        host=None,
+        connector=None,
+        runner="cpu",
+        python=sys.executable,
+        port=None,
+    ):
+        self.model, self.name = model, layout
+        self.layout = Layout.parse(layout)
+        port = port or free_port()
+        address = host.ip if host else "127.0.0.1"
+        super().__init__(f"http://{address}:{port}")
+        self.log_file = logs / f"engine-{port}.log"
+        command = [
+            *(host.prefix if host else ()),
+            *(python, "-m", "vllm.entrypoints.cli.main", "serve", model.path),
+            *(
+                *_RUNNER_ARGS[runner],
+                *model.engine_args,
+                f"--host={address}",
+                f"--port={port}",
+            ),
+            *("-tp", str(self.layout.tp), "-pp", str(self.layout.pp), *args),
+        ]
+        if role:
+            config = {"kv_connector": CONNECTORS[mode], "kv_role": role}
+            config |= connector or {}
+            command += ["--kv-transfer-config", json.dumps(config)]
+        env = {
+            **(sandbox.environment(tree) if tree else os.environ),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port(span=8)),
+            **(host.env if host else {}),
+            **self.layout.env,
+            **(env or {}),
+        }
+        if runner == "gpu":
+            env = sandbox.with_triton(env, python) | {
+                "STAGEWISE_TESTBED_RUNNER": runner
+            }
+        elif runner == "fake-cuda":
+            env = cuda.environment(env)
+        self._command, self._env = command, env
+        self.start()
+
+    def start(self):
+        """Start it, or start it again at the same addresses."""
+        with self.log_file.open("a") as log:
+            self.process = subprocess.Popen(
+                self._command, env=self._env, stdout=log, stderr=log
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        stop_process_tree(self.process)
+
+    @property
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    @property
+    def workers(self):
+        """What each worker of the GPU runner says that it runs."""
+        return [*map(json.loads, re.findall(r"Testbed worker: (.*?}})", self.log))]
+
+    def is_healthy(self):
+        try:
+            return requests.get(f"{self.url}/health", timeout=10).ok
+        except requests.RequestException:
+            return False
+
+    def wait(self):
+        deadline = time.monotonic() + START_SECONDS
+        while not self.is_healthy():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                errors = dict.fromkeys(re.findall(r"(?<!`)\b\w+Error: .*", self.log))
+                summary = "\n".join([*errors, f"The log is {self.log_file}."])
+                raise StartError(f"{self.name} did not start:\n{summary}")
+            time.sleep(0.5)
+        return self

@@ -23,6 +23,7 @@ PINS = CHECKOUT / "deploy" / "image" / f"{VLLM_VERSION}.json"
 # aibrix-kvcache asks for these, for parts that the connector does not use. netifaces
 # has no wheel.
 _UNUSED = ("asyncio", "netifaces", "pyroscope-io", "rocksdict")
+FRONT_ENDS = "dynamo", "ray-serve", "smg"
 IMAGE_PYTHON = "3.14"
 # These have no wheel for that Python, and only the store's client needs them.
 _STORE_ONLY = ("aibrix-kvcache=", "cityhash=", "infinistore=")
@@ -166,6 +167,24 @@ def router():
     return _own_environment("router", "vllm-router") / "bin/vllm-router"
 
 
+def kubernetes():
+    """A folder with `kube-apiserver` and `etcd`."""
+    packages = "kubernetes-server=1.34.3", "etcd"
+
+    def build(folder):
+        if not shutil.which("micromamba"):
+            raise SetupError("micromamba not found. Install it, to fetch Kubernetes.")
+        prefix = ["--prefix", folder / "conda", "--channel", "conda-forge"]
+        run("micromamba", "create", "-qy", *prefix, *packages)
+
+    return cached("kubernetes", packages, build, "Fetching Kubernetes") / "conda/bin"
+
+
+def front_ends():
+    """All that the slow tests of front ends and manifests need."""
+    return [*map(front_end_packages, FRONT_ENDS), kubernetes()]
+
+
 def pre_commit_tools():
     """The environment in which upstream runs `ty` and `typos`."""
     return _own_environment("pre-commit", "ty and typos")
@@ -181,6 +200,24 @@ def bench_packages():
 
     inputs = [requirements, sys.version]
     return cached("bench", inputs, build, "Installing Mooncake and matplotlib")
+
+
+def front_end_packages(name):
+    """A folder for the import path, with what pip would add or change for one."""
+    requirements = CHECKOUT / "requirements" / f"{name}.txt"
+    installer = CHECKOUT / "deploy/image/install_front_end.py"
+
+    def build(folder):
+        have = {*REQUIREMENTS.read_text().splitlines()}
+        wanted = [each for each in requirements.read_text().split() if each not in have]
+        install = ["pip", "install", "--quiet", "--no-deps", "--python", environment()]
+        uv(*install, "--target", folder, *wanted)
+        if name == "dynamo":
+            code = f"import install_front_end as i; i.bridge_dynamo(i.Path('{folder}'))"
+            run(sys.executable, "-B", "-c", code, cwd=installer.parent)
+
+    inputs = [requirements, REQUIREMENTS, installer, sys.version, sys.base_prefix]
+    return cached(name, inputs, build, f"Installing {name}")
 
 
 def coverage_package():
@@ -225,11 +262,21 @@ def lock_testbed():
     _compile(*testbed, "-o", REQUIREMENTS)
 
 
+def lock_front_ends():
+    """As pip would, each keeps the testbed's versions wherever it allows them."""
+    for name in FRONT_ENDS:
+        output = shutil.copy(REQUIREMENTS, REQUIREMENTS.with_name(f"{name}.txt"))
+        options = ["--python-platform=linux", "--python-version=3.11", f"{name}.in"]
+        # Dynamo's planner asks for this, but not on the image's Python.
+        _compile(*options, "--excludes=-", "-o", output, input=b"aisimulate")
+
+
 def lock():
     """Compile those of `requirements/*.in` that go with the release."""
     lock_testbed()
     if ON_0_10:
         return
+    lock_front_ends()
     dev = ["--universal", "--python-version=3.10", "dev.in", "../pyproject.toml"]
     _compile(*dev, "-o", "dev.txt")
     for name in ("router", "pre-commit"):

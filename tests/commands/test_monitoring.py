@@ -13,6 +13,22 @@ FAILURES, ERRORS = "nixl_failures_total", "aibrix_errors_total"
 STUCK, HELD = "nixl_stuck_peers", "nixl_quarantined_blocks"
 EXPIRED = "nixl_num_kv_expired_reqs_total"
 MISSES, HITS = "aibrix_chunk_misses_total", "aibrix_chunk_hits_total"
+
+
+def traffic(received, computed, generated, **more):
+    """Each minute an engine answers one request, with so many tokens."""
+    counts = {"external_kv_transfer": received, "local_compute": computed}
+    counts["local_cache_hit"] = 9000
+    name = 'prompt_tokens_by_source_total,source="{}"'
+    return {
+        **{name.format(source): f"0+{count}x90" for source, count in counts.items()},
+        "generation_tokens_total": f"0+{generated}x90",
+        "request_success_total": "0+1x90",
+        **more,
+    }
+
+
+WITH_NIXL = {EXPIRED: "0x90"}
 # Each metric's values, minute by minute, and the alert that fires at minute 90.
 CASES = [
     ({FAILURES: "_x88 1 1 1"}, "KVTransfersFail"),
@@ -23,6 +39,10 @@ CASES = [
     ({STUCK: "0x90", HELD: "9x90"}, "KVQuarantineLasts"),
     ({EXPIRED: "0+1x90"}, "KVLeasesExpire"),
     ({EXPIRED: "0x85 1x5"}, None),
+    (traffic(0, 500, 40, **WITH_NIXL), "KVIsNotTransferred"),
+    (traffic(499, 1, 40, **WITH_NIXL), None),
+    (traffic(0, 500, 1, **WITH_NIXL), None),
+    (traffic(0, 500, 40), None),
     ({ERRORS: "_x88 1 1 1"}, "KVStoreFails"),
     ({ERRORS: "0+1x90"}, "KVStoreFails"),
     ({ERRORS: "5x90"}, None),
@@ -50,8 +70,9 @@ def test_which_alert_fires(tmp_path, series, alert):
     test = {
         "interval": "1m",
         "input_series": [
-            {"series": f'vllm:{name}{{instance="a"}}', "values": values}
-            for name, values in series.items()
+            {"series": f'vllm:{name}{{instance="a",{labels}}}', "values": values}
+            for key, values in series.items()
+            for name, _, labels in [key.partition(",")]
         ],
         "promql_expr_test": [
             {"expr": query, "eval_time": "90m", "exp_samples": firing}

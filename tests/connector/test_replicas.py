@@ -49,8 +49,9 @@ def test_producers_with_one_id_and_two_layouts(start, mode, told):
 
 
 @modes
-def test_both_sides_with_one_id(pair, mode):
-    engines = pair("1x2", "2x1", mode=mode, engine_id="same")
+@pytest.mark.parametrize("layout", ["1x1", "1x2"])
+def test_both_sides_with_one_id(pair, mode, layout):
+    engines = pair(layout, "2x1", mode=mode, engine_id="same")
     for _ in range(2):
         engines.assert_serves(new_prompt(100))
         engines = Pair(engines.consumer, engines.producer)

@@ -29,7 +29,7 @@ def waits(engine, **state):
 
 
 def test_a_producer_rests_until_its_kv_is_read(pair):
-    engines = pair("1x2", "1x1")
+    engines = pair("1x2", "1x1", {"role": "kv_producer"})
     producer = engines.producer
     prefill = engines.prefill(new_prompt(100))
     producer.step()

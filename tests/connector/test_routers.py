@@ -48,6 +48,14 @@ def test_routers_that_forward_the_reply(pair, mode):
         engines.assert_released(prefilled)
 
 
+def test_a_push_whose_router_leaves_out_pp_size(pair):
+    engines = pair("1x2", "1x1", {"role": "kv_producer"}, ids=True, mode="push")
+    prefilled = engines.prefill(new_prompt(100))
+    del prefilled.params["pp_size"]
+    engines.assert_transferred(engines.decode(prefilled))
+    engines.assert_released(prefilled)
+
+
 @pytest.mark.parametrize(("prefill", "decode"), [("1x2", "1x1"), ("2x2", "1x3")])
 def test_vllm_router_in_push_mode(pair, prefill, decode):
     """It keeps four fields of the first reply, and then sends both legs at once."""

@@ -193,7 +193,7 @@ def test_a_pause_ends_and_clearing_the_cache_is_refused(stuck, mode):
 def frozen_decoder(start, start_process):
     """A push producer whose decoder registered three requests, and then froze."""
     extra = {"kv_lease_duration": 3}
-    producer = start("1x2", mode="push", extra=extra, **POOL)
+    producer = start("1x2", mode="push", role="kv_producer", extra=extra, **POOL)
     sick = Pair(producer, start_process("1x1", mode="push"))
     sick.assert_right(sick.decode(sick.prefill(new_prompt(10))))
     legs = [(new_prompt(300), uuid.uuid4().hex) for _ in range(3)]

@@ -11,9 +11,6 @@ from msgspec import msgpack
 from testbed.sim.engine import run_until
 from testbed.sim.model import Model
 from testbed.sim.pair import Pair, new_prompt
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push.progress import (
-    streams_kv,
-)
 
 CHUNK, LENGTH = 96, 470
 CHUNKED = {"max_num_batched_tokens": CHUNK}
@@ -312,7 +309,10 @@ def test_an_early_write_holds_up_no_finished_prefill(pair):
 
 
 def test_only_ucx_streams(start):
+    # At the top, this would keep the other tests from running without the patch.
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.guards.push import progress
+
     config = start("1x1", mode="push").core.vllm_config
-    assert streams_kv(config, use_host_buffer=False)
+    assert progress.streams_kv(config, use_host_buffer=False)
     config.kv_transfer_config.kv_connector_extra_config["backends"] = ["LIBFABRIC"]
-    assert not streams_kv(config, use_host_buffer=False)
+    assert not progress.streams_kv(config, use_host_buffer=False)

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from stagewise import cli
+from testbed.setup import provision
 from testbed.setup.cache import CHECKOUT
 from tests.docs.pages import PAGES, commands, prose
 from tests.packaging.test_manual import LOCAL
@@ -16,6 +17,10 @@ RUN_BY = {
     "tests/packaging/test_manual.py": (*LOCAL, "pip install ."),
     "tests/engines/test_manual.py": ("vllm serve", "vllm-router", "stagewise verify"),
     "tests/packaging/test_image.py": ("docker build", "docker run"),
+    "tests/engines/test_front_ends.py": (
+        *("python -m dynamo.", "smg launch", "curl ROUTER:9000/workers"),
+        "python deploy/image/install_front_end.py",
+    ),
     "tests/commands/test_rebase.py": ("stagewise rebase", "stagewise export work-"),
 }
 
@@ -90,3 +95,19 @@ def test_the_readme_serves_the_pair_that_a_slow_test_starts():
         for page in (CHECKOUT / "README.md", CHECKOUT / "docs/serving.md")
     )
     assert len(readme) == 3 and readme == serving
+
+
+def test_each_front_end_is_tested_as_its_row_says():
+    page = (CHECKOUT / "docs/front-ends.md").read_text()
+    rows = re.findall(r"(?m)^\| `([\w-]+)`[^|]*\|([^|]*)\|.*\| (\w+) \|$", page)
+    files = (f"requirements/{n}.txt" for n in ("router", *provision.FRONT_ENDS))
+    installed = {pin for file in files for pin in (CHECKOUT / file).read_text().split()}
+    imitated = (CHECKOUT / "tests/connector/test_routers.py").read_text()
+    assert [how for *_, how in rows].count("Run") == 1 + len(provision.FRONT_ENDS)
+    for name, version, how in rows:
+        if how == "Run":
+            assert f"{name}=={version.strip()}" in installed
+        else:
+            assert f'    "{name}": ' in imitated
+    installer = (CHECKOUT / "deploy/image/install_front_end.py").read_text()
+    assert "ai-dynamo==" + re.search('DYNAMO = "(.*)"', installer)[1] in installed

@@ -183,3 +183,31 @@ def test_another_vllm_fails_the_build(buildah, base, edit, file, says):
     result = buildah.build(CHECKOUT, other, "localhost/never", check=False)
     assert result.returncode
     assert says in result.stderr
+
+
+@pytest.mark.slow
+def test_a_nightly_takes_the_patches_that_it_is_told(buildah, base):
+    edit = f"sed -i s/{VLLM_VERSION}/0.99.0/ {SITE}/vllm/_version.py"
+    nightly = derive(buildah, base, "nightly", edit)
+    buildah.build(
+        CHECKOUT, nightly, "localhost/told", f"--build-arg=VLLM={VLLM_VERSION}"
+    )
+    record = buildah.run(
+        buildah.container("localhost/told"), "cat", "/etc/stagewise.json"
+    )
+    assert json.loads(record)["digest"] == trees.series().digest
+
+
+if not SEALED:
+
+    @pytest.mark.slow
+    @pytest.mark.timeout(1800)
+    @pytest.mark.parametrize(
+        ("target", "module"),
+        [("dynamo", "dynamo.vllm.main"), ("ray-serve", "ray.serve.llm")],
+    )
+    def test_a_front_ends_target(buildah, base, target, module):
+        name = f"localhost/{target}"
+        buildah.build(CHECKOUT, base, name, f"--target={target}", "--layers")
+        assert_whole(buildah, name)
+        buildah.run(buildah.container(name), "python3", "-c", f"import {module}")

@@ -26,6 +26,14 @@ def copy_engine():
         fake_copies()
 
 
+def meddle_with_legs():
+    """Faults of a router, inside a front end whose legs no proxy can reach."""
+    if file := os.environ.get("STAGEWISE_TESTBED_LEG_FAULT"):
+        from stagewise_testbed.legs import install
+
+        install(file)
+
+
 def fake_copies():
     """Replace the copies of this release's device-to-host handler."""
     if importlib.metadata.version("vllm").startswith("0.35."):

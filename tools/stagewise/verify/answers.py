@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-# Of the tokens that a step lists, the likeliest few are compared.
-LISTED, COMPARED = 20, 5
+# How many tokens a step lists, and how many where a front end allows no more.
+LISTED, FEWER = 20, 5
+# Only the likeliest quarter are compared, as noise changes which the last ones are.
+_COMPARED = 0.25
 # What one of those counts at least, if the other answer does not even list it.
 UNLISTED = 2.0
 
@@ -17,14 +19,16 @@ class Answer:
 
     Attributes:
         received: For how many of the prompt's tokens KV came, if the engine said.
+        listed: How many tokens each step was asked to list.
     """
 
     tokens: list[str]
     steps: list[dict[str, float]]
     received: int | None = None
+    listed: int = LISTED
 
     @classmethod
-    def of(cls, reply: Any) -> "Answer":
+    def of(cls, reply: Any, listed: int = LISTED) -> "Answer":
         """Read a completion. Raises `LookupError` or `TypeError` if it is none."""
         logprobs = reply["choices"][0]["logprobs"]
         steps = [
@@ -36,7 +40,7 @@ class Answer:
         count = dict(reply.get("kv_transfer_params") or {}).get(
             "external_cached_tokens"
         )
-        return cls(list(logprobs["tokens"]), steps, count and int(count))
+        return cls(list(logprobs["tokens"]), steps, count and int(count), listed)
 
 
 def distance(a: Answer, b: Answer) -> float:
@@ -45,18 +49,18 @@ def distance(a: Answer, b: Answer) -> float:
     Rounding may tip a near tie, and from there the answers have different pasts. So
     tokens need not be equal, and the step where they part is the last to count.
     """
-    differences = []
+    differences, compared = [], math.ceil(_COMPARED * min(a.listed, b.listed))
     for ours, theirs, x, y in zip(a.tokens, b.tokens, a.steps, b.steps):
-        differences.append(_step_distance(x, y))
+        differences.append(_step_distance(x, y, compared))
         if ours != theirs:
             break
     return fmean(differences)
 
 
-def _step_distance(a: dict[str, float], b: dict[str, float]) -> float:
+def _step_distance(a: dict[str, float], b: dict[str, float], compared: int) -> float:
     """The mean difference, weighted by probability: unlikely tokens are noisy."""
     total = weights = 0.0
-    for token in {t for s in (a, b) for t in sorted(s, key=s.__getitem__)[-COMPARED:]}:
+    for token in {t for s in (a, b) for t in sorted(s, key=s.__getitem__)[-compared:]}:
         # A token that one does not list is at most as likely as its last.
         x, y = (each.get(token, min(each.values())) for each in (a, b))
         least = 0 if token in a and token in b else UNLISTED

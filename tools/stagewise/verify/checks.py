@@ -1,9 +1,11 @@
 """Verdicts, and those that more than one kind of proof gives."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stagewise.errors import StagewiseError
+from stagewise.verify.endpoint import Endpoint
 from stagewise.verify.server import Server
 
 PASS, FAIL, UNKNOWN = "pass", "fail", "unknown"
@@ -25,9 +27,49 @@ class Check:
 
 def unanswered(error: StagewiseError) -> Check:
     """The verdict if a server refused a request or was late. Raises other errors."""
-    if error.code not in ("refused", "no-connector", "timeout"):
+    if error.code not in ("refused", "bad-request", "no-connector", "timeout"):
         raise error
     return Check("answers", FAIL, f"{str(error)[0].upper()}{str(error)[1:]}")
+
+
+class Counts:
+    """Tells what several decoders have counted since this was made."""
+
+    def __init__(self, decoders: Sequence[Endpoint]) -> None:
+        self._decoders = decoders
+        time.sleep(COUNT_SECONDS)
+        self._before = self._read()
+
+    def _read(self) -> tuple[float, float]:
+        found = [decoder.metrics() for decoder in self._decoders]
+        for decoder, metrics in zip(self._decoders, found):
+            if _RECEIVED not in metrics:
+                raise StagewiseError(
+                    "not-vllm",
+                    f"{decoder.name} has none of vLLM's metrics at /metrics. Give "
+                    "--metrics the port that has them, such as DYN_SYSTEM_PORT.",
+                )
+        return sum(m[_FINISHED] for m in found), sum(m[_RECEIVED] for m in found)
+
+    def judge(self, requests: int, tokens: int, if_less: str) -> Check:
+        """Whether they have received that many tokens' KV, for that many requests."""
+        deadline = time.monotonic() + COUNT_SECONDS
+        while True:
+            finished, received = (a - b for a, b in zip(self._read(), self._before))
+            if finished >= requests or time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+        said = f"The decoders received the KV of {received:.0f} tokens"
+        if finished >= requests and received < tokens:
+            return Check("transfer", FAIL, f"{said}, not {tokens}. {if_less}")
+        if finished != requests:
+            return Check(
+                "transfer",
+                UNKNOWN,
+                f"The decoders answered {finished:.0f} requests, where {requests} were "
+                "sent. Give --metrics every decoder, and run it with no other traffic.",
+            )
+        return Check("transfer", PASS, f"{said}.")
 
 
 class Watch:

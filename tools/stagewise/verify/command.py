@@ -1,6 +1,7 @@
 """`stagewise verify`: its arguments and its output."""
 
 import argparse
+import functools
 import itertools
 import os
 import time
@@ -55,6 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=text,
         )
     parser.add_argument("--router", metavar="URL", help="a router in front of pairs")
+    parser.add_argument(
+        "--metrics",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="URL",
+        help="with --router, where each decoder has /metrics; Dynamo needs it",
+    )
     parser.add_argument("--model", help="the model to ask for (default: the first)")
     parser.add_argument(
         "--tolerance",
@@ -90,6 +99,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _sides(args: argparse.Namespace) -> list[dict[str, tuple[str, str]]]:
     """For each proof, the flag and the URL of each server, by its role in the JSON."""
     given = {name for name in _FLAGS if getattr(args, name)}
+    if args.metrics and given != {"router"}:
+        raise argparse.ArgumentError(None, "--metrics goes with --router alone")
     if given == {"prefill", "decode"}:
         return [
             {"prefill": ("prefill", prefill), "decode": ("decode", decode)}
@@ -129,10 +140,12 @@ def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
 
     from stagewise.display import table
     from stagewise.verify.checks import FAIL, UNKNOWN, Check
+    from stagewise.verify.endpoint import KEY_VARIABLE, Endpoint
     from stagewise.verify.plan import Plan
     from stagewise.verify.proof import prove
+    from stagewise.verify.router import Router
     from stagewise.verify.router_proof import prove_router
-    from stagewise.verify.server import KEY_VARIABLE, Server
+    from stagewise.verify.server import Server
     from stagewise.verify.store_proof import prove_store
 
     start, key = time.monotonic(), os.environ.get(KEY_VARIABLE, "").strip()
@@ -144,16 +157,22 @@ def run(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
     proof: Callable[..., list[Check]] = prove
     every, one = ("Every pair", "A pair") if len(sides) > 1 else ("The pair",) * 2
     if args.router:
-        proof, every, one = prove_router, *("The deployment",) * 2
+        # Their counts are read after the last reply, which may come at the deadline.
+        end = start + 2 * args.timeout
+        urls = dict.fromkeys(url.removesuffix("/metrics") for url in args.metrics)
+        decoders = [Endpoint("metrics", url, key, end) for url in urls]
+        proof = functools.partial(prove_router, decoders=decoders)
+        every = one = "The deployment"
     elif args.store:
         proof, every, one = prove_store, *("The store",) * 2
+    kind = Router if args.router else Server
     plan = Plan(args.tolerance, args.length, args.load)
     checks: list[dict[str, str]] = []
     lines = []
     with Console(stderr=True).status("Connecting") as progress:
         # A wrong URL shows before any pair is tried.
         servers = {
-            where: Server(*where, key, start + args.timeout, args.model)
+            where: kind(*where, key, start + args.timeout, args.model)
             for where in dict.fromkeys(w for side in sides for w in side.values())
         }
         engines = [] if args.router else servers.values()

@@ -11,10 +11,11 @@ from typing import Any
 from stagewise.errors import StagewiseError
 from stagewise.verify.answers import Answer, distance
 from stagewise.verify.checks import FAIL, PASS, UNKNOWN, Check, Watch, unanswered
+from stagewise.verify.endpoint import Refused
 from stagewise.verify.noise import Judge, Sample, measure_noise
 from stagewise.verify.plan import Plan
 from stagewise.verify.prompts import draw_prompts, new_name
-from stagewise.verify.server import Refused, Server
+from stagewise.verify.server import Server
 
 # Well within the 30 s after which a lease would free the blocks anyway.
 RELEASE_SECONDS = 10

@@ -8,24 +8,36 @@ starts move next to no KV, so they show the engines' noise.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from statistics import fmean
 
 from stagewise.errors import StagewiseError
 from stagewise.verify.answers import Answer, distance
-from stagewise.verify.checks import FAIL, PASS, UNKNOWN, Check, unanswered
+from stagewise.verify.checks import FAIL, PASS, UNKNOWN, Check, Counts, unanswered
+from stagewise.verify.endpoint import Endpoint
 from stagewise.verify.noise import Judge, Sample
 from stagewise.verify.plan import MEDIUM, SHORT, Plan
 from stagewise.verify.prompts import KEPT_TOKENS, draw_prompts, new_name
-from stagewise.verify.server import NEW_TOKENS, Server
+from stagewise.verify.router import Router
+from stagewise.verify.server import NEW_TOKENS
+
+_CURE = (
+    "Check that the router splits every request and passes kv_transfer_params on, and "
+    "look in the decoders' logs for failed loads."
+)
 
 
 def prove_router(
-    router: Server, plan: Plan, report: Callable[[str], None]
+    router: Router,
+    plan: Plan,
+    report: Callable[[str], None],
+    decoders: Sequence[Endpoint] = (),
 ) -> list[Check]:
     """Only a prompt's first step can be compared, so each length stands for several."""
     ends = plan.choose_lengths(router, usual=[SHORT, 100, MEDIUM])
     judge = Judge(plan.tolerance)
     received: list[list[bool | None]] = []
+    sent: list[int] = []
 
     def trial(length: int) -> tuple[float, bool | None]:
         answer = router.answer(text[:length], new_name(), length=1)
@@ -41,23 +53,35 @@ def prove_router(
         repeats = max(1, -(-plan.load // len(lengths)))
         with ThreadPoolExecutor(len(lengths) * repeats) as pool:
             results = [*pool.map(trial, [*lengths] * repeats)]
+        sent.extend([*lengths] * repeats)
         for start in range(0, len(results), len(lengths)):
-            errors, counts = zip(*results[start : start + len(lengths)])
-            received.append([*counts])
+            errors, said = zip(*results[start : start + len(lengths)])
+            received.append([*said])
             judge.samples.append(Sample(end, fmean(errors), noise))
 
     try:
         report("Having a decoder write a text")
         words, _ = draw_prompts(router, SHORT)
-        text, own = router.write(sorted(set(words)), ends[-1], new_name())
+        words = router.usable(sorted(set(words)))
+        text, own = router.write(words, ends[-1], new_name())
         report("Sending short prompts one at a time")
         noise = [trial(length)[0] for length in range(2, 2 + NEW_TOKENS)]
         report("Sending longer prompts together")
+        counts = Counts(decoders) if decoders else None
         for end in ends:
             run(end)
     except StagewiseError as error:
-        return [unanswered(error)]
-    return [judge.verdict("decoder"), _judge_transfer(received)]
+        check = unanswered(error)
+        # A front end that takes less than vLLM's API may still serve its clients.
+        return [
+            replace(check, result=UNKNOWN) if error.code == "bad-request" else check
+        ]
+    transfer = _judge_transfer(received)
+    if counts and transfer.result == UNKNOWN:
+        # Some pairs that work recompute one length in each block's worth.
+        least = sum(sent) - KEPT_TOKENS * len(sent) - sum(sent) // NEW_TOKENS
+        transfer = counts.judge(len(sent), least, _CURE)
+    return [judge.verdict("decoder"), transfer]
 
 
 def _judge_transfer(runs: Sequence[Sequence[bool | None]]) -> Check:
@@ -66,19 +90,14 @@ def _judge_transfer(runs: Sequence[Sequence[bool | None]]) -> Check:
     missed = f"A decoder computed {every.count(False)} of {len(every)} prompts itself."
     # Some pairs that work recompute one length in each block's worth.
     if any(run.count(False) > 1 for run in runs):
-        return Check(
-            "transfer",
-            FAIL,
-            f"{missed} Check that the router splits every request and passes "
-            "kv_transfer_params on, and look in the decoders' logs for failed loads.",
-        )
+        return Check("transfer", FAIL, f"{missed} {_CURE}")
     if None in every:
         return Check(
             "transfer",
             UNKNOWN,
             "A reply does not say how much KV was received. Its decoder is stock or "
             "has older patches, or the router drops vllm_xargs or kv_transfer_params. "
-            "Name the engines themselves, with --prefill and --decode.",
+            "Add --metrics with the address of each decoder's metrics.",
         )
     if False in every:
         return Check("transfer", UNKNOWN, f"{missed} See the decoders' logs for why.")

@@ -1,18 +1,13 @@
 """Talks to one vLLM server, or to a router."""
 
 import random
-import time
 from typing import Any
-
-import httpx
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
 
 from stagewise.errors import StagewiseError
 from stagewise.verify.answers import LISTED, Answer
+from stagewise.verify.endpoint import Endpoint, Refused
 
 NEW_TOKENS = 8
-KEY_VARIABLE = "VLLM_API_KEY"
 # Taken for a router that does not say.
 _ROUTER_LENGTH = 512
 # The second is the Rust front end's.
@@ -22,12 +17,8 @@ _PATCH_SET_LABELS = {
 }
 
 
-class Refused(StagewiseError):
-    """A server answered with an error."""
-
-
-class Server:
-    """A vLLM server, all of whose replies must come before one deadline."""
+class Server(Endpoint):
+    """One that has vLLM's API."""
 
     def __init__(
         self,
@@ -38,26 +29,9 @@ class Server:
         model: str | None = None,
     ) -> None:
         """`model` is one of those that it serves, by default the first."""
-        self.deadline, self.completions, self._is_router = deadline, 0, role == "router"
-        try:
-            address = httpx.URL(url if "://" in url else f"http://{url}")
-            if address.scheme not in ("http", "https") or not address.host:
-                raise httpx.InvalidURL("it is not HTTP")
-        except httpx.InvalidURL as error:
-            raise StagewiseError(
-                "bad-url", f"--{role} is no URL: {error}. Write it as http://host:8000."
-            ) from None
-        self.address = address.netloc.decode()
-        self.name = (
-            f"the {role}{'' if self._is_router else ' engine'} at {self.address}"
-        )
-        self._client = httpx.Client(
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
-            base_url=address.copy_with(
-                path=address.path.rstrip("/").removesuffix("/v1")
-            ),
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-        )
+        super().__init__(role, url, key, deadline)
+        self.completions, self._is_router = 0, role == "router"
+        self._listed = LISTED
         try:
             cards = {str(c["id"]): c for c in self._json("GET", "/v1/models")["data"]}
             self.model = model or [*cards][0]
@@ -73,11 +47,6 @@ class Server:
             )
         except (LookupError, TypeError, ValueError):
             raise self._not_vllm("its list of models") from None
-
-    @property
-    def seconds_left(self) -> float:
-        """Until the deadline."""
-        return self.deadline - time.monotonic()
 
     def tokenize(self, text: str) -> list[int] | None:
         """The text's tokens, or None if the server has no tokenizer."""
@@ -111,7 +80,7 @@ class Server:
         more = {"vllm_xargs": {"report_kv_received": 1}} if self._is_router else {}
         reply = self._complete(prompt, name, length, kv_transfer_params=params, **more)
         try:
-            return Answer.of(reply)
+            return Answer.of(reply, self._listed)
         except (LookupError, TypeError, ValueError):
             raise self._not_vllm("its completion") from None
 
@@ -125,7 +94,7 @@ class Server:
             tokens[:1], name, length, seed=random.getrandbits(31), **how
         )
         try:
-            answer = Answer.of(reply)
+            answer = Answer.of(reply, self._listed)
             text = [self.token_id(answer.tokens[i]) for i in range(length)]
         except (LookupError, TypeError, ValueError):
             raise self._not_vllm("its completion") from None
@@ -162,26 +131,6 @@ class Server:
         }
         return " and ".join(sorted(digests - {""})) or None
 
-    def metrics(self) -> dict[str, float]:
-        """Its metrics, each summed over its labels. Empty if it has none.
-
-        One that has a `source` is also given for each, as `NAME VALUE`.
-        """
-        totals: dict[str, float] = {}
-        for sample in self._samples():
-            label = sample.labels.get("source")
-            for name in (sample.name, f"{sample.name} {label}"):
-                totals[name] = totals.get(name, 0) + sample.value
-        return totals
-
-    def _samples(self) -> list[Sample]:
-        try:
-            text = self._call("GET", "/metrics").text
-            families = text_string_to_metric_families(text)
-            return [sample for family in families for sample in family.samples]
-        except (Refused, ValueError):
-            return []
-
     def _complete(self, prompt: list[int], name: str, length: int, **more: Any) -> Any:
         body = {
             "model": self.model,
@@ -190,50 +139,24 @@ class Server:
             "temperature": 0,
             "repetition_penalty": 1,
             "ignore_eos": True,
-            "logprobs": LISTED,
+            "logprobs": self._listed,
             "return_tokens_as_token_ids": True,
             # No prefix cache may stand in for a transfer, or keep a decoy's KV.
             "cache_salt": name,
         } | more
-        headers = {"X-Request-Id": name}
-        reply = self._json("POST", "/v1/completions", json=body, headers=headers)
+        reply = self._send(body, name)
         self.completions += 1
         return reply
+
+    def _send(self, body: dict[str, Any], name: str) -> Any:
+        headers = {"X-Request-Id": name}
+        return self._json("POST", "/v1/completions", json=body, headers=headers)
 
     def _json(self, method: str, path: str, **options: Any) -> Any:
         try:
             return self._call(method, path, **options).json()
         except ValueError:
             raise self._not_vllm(f"its reply to {path}") from None
-
-    def _call(self, method: str, path: str, **options: Any) -> httpx.Response:
-        left = max(self.seconds_left, 0.001)
-        try:
-            reply = self._client.request(method, path, timeout=left, **options)
-        except httpx.TimeoutException:
-            raise StagewiseError(
-                "timeout",
-                f"{self.name} did not answer {path} in time. See its log for a "
-                "failed handshake. If it is only slow, raise --timeout.",
-            ) from None
-        except httpx.HTTPError as error:
-            raise StagewiseError(
-                "unreachable",
-                f"cannot reach {self.name}: {error}. Check the URL and the engine.",
-            ) from None
-        if reply.status_code in (401, 403):
-            raise Refused(
-                "unauthorized",
-                f"{self.name} wants an API key. Set {KEY_VARIABLE} to it.",
-            )
-        if not reply.is_success:
-            said = " ".join(reply.text.split())[:400]
-            raise Refused(
-                "refused",
-                f"{self.name} answered {path} with {reply.status_code}: {said}. "
-                "See its log.",
-            )
-        return reply
 
     def _not_vllm(self, what: str) -> StagewiseError:
         cure = "Name the engine itself, or a router with --router."

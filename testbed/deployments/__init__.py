@@ -1,0 +1,1 @@
+"""What people deploy around the engines: front ends, and Kubernetes."""
