@@ -161,7 +161,7 @@ export: $(TOOLS) ## write those commits back to patches/ and overlay/
 	$(BIN)/python -m stagewise export '$(WORK)'
 	STAGEWISE_VLLM=$(NEWEST) $(TESTBED) index
 
-release: $(TOOLS) ## write the pins, requirements and flag list for VLLM=NEW_VERSION
+release: $(TOOLS) ## write the pins, requirements and check's lists for VLLM=NEW_VERSION
 	$(TESTBED) release
 
 lock: $(TOOLS) ## compile requirements/*.in

@@ -180,6 +180,15 @@ spec:
   ports:
     - {name: http, port: 8000}
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: deepseek-router
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: deepseek-router}
+---
 # The router finds the engines' pods by their labels.
 apiVersion: v1
 kind: ServiceAccount
@@ -214,6 +223,7 @@ spec:
       labels: {app: deepseek-router}
     spec:
       serviceAccountName: deepseek-router
+      terminationGracePeriodSeconds: 160
       containers:
         - name: router
           image: python:3.12-slim

@@ -146,6 +146,15 @@ spec:
   selector:
     matchLabels: {app: decode}
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: router
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: router}
+---
 # The router finds the engines' pods by their labels.
 apiVersion: v1
 kind: ServiceAccount
@@ -180,6 +189,7 @@ spec:
       labels: {app: router}
     spec:
       serviceAccountName: router
+      terminationGracePeriodSeconds: 160
       containers:
         - name: router
           image: python:3.12-slim

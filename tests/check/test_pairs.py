@@ -96,7 +96,7 @@ def test_the_drawing(check):
     status, output = check(LLAMA, "2x2", "1x3", text=True)
     rows = [" ".join(line.split()) for line in output.splitlines()]
     assert status == 0 and f"decode {'0' * 27}{'1' * 27}{'2' * 26}" in rows
-    assert rows[-6:-1] == [
+    assert rows[-7:-2] == [
         f"0 0 0-26 {27 * LAYER:,}",
         f"1 0 27-39 {13 * LAYER:,}",
         f"1 1 40-53 {14 * LAYER:,}",
@@ -253,3 +253,35 @@ def test_a_gated_model_names_the_cure(tmp_path):
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         hub.shutdown()
     assert done.returncode == 1 and "set HF_TOKEN" in done.stderr
+
+
+@pytest.mark.parametrize(("layers", "shared", "period"), [(35, 20, 5), (42, 18, 6)])
+@pytest.mark.parametrize("stages", [2, 3, 4])
+def test_layers_that_share_kv_need_one_stage(check, layers, shared, period, stages):
+    kinds = ["sliding_attention"] * (period - 1) + ["full_attention"]
+    fields = {"num_kv_shared_layers": shared, "layer_types": kinds * (layers // period)}
+    config = like("gemma4_text", layers, GEMMA_4, **fields)
+    status, report = check(config, "1x1", f"1x{stages}")
+    # The last stage also needs the two layers whose KV those reuse.
+    assert status == (layers // stages < shared + 2)
+    if status:
+        cure = report["reason"].split()[-1].rstrip(".")
+        assert cure.endswith(f",{shared + 2}") and check(config, "1x1", cure)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "decode", "verdict"),
+    [
+        ("Idefics3", "1x2", "unsupported"),
+        ("SmolVLM", "1x2", "unsupported"),
+        ("SmolVLM", "2x1", "supported"),
+        ("Llava", "1x2", "supported"),
+        ("HomeMade", "1x1", "unknown"),
+    ],
+)
+def test_a_model_around_llama(check, name, decode, verdict):
+    config = {
+        "architectures": [f"{name}ForConditionalGeneration"],
+        "text_config": LLAMA,
+    }
+    assert check(config, "1x1", decode)[1]["verdict"] == verdict

@@ -9,6 +9,7 @@ from tests.check.test_manifests import (
     HOST,
     LMCACHE,
     OURS,
+    STOCK,
     container,
     deployment,
     named,
@@ -217,8 +218,8 @@ COMPONENTS = [
 ]
 GRAPH = {"components": COMPONENTS, "env": [{"name": "WIDTH", "value": "4"}]}
 LEGS = {
-    "prefill_config": served("kv_producer", pipeline_parallel_size=2),
-    "decode_config": served("kv_consumer", tensor_parallel_size=2),
+    "prefill_config": served("kv_both", pipeline_parallel_size=2),
+    "decode_config": served("kv_both", tensor_parallel_size=2),
 }
 FILES = {
     "docker.sh": (
@@ -339,6 +340,8 @@ def test_a_finding_in_docker_run_has_its_own_line(stagewise, tmp_path):
     "text",
     [
         '#!/bin/sh\ndocker run "$IMAGE" m --tensor-parallel-size 2',
+        "#!/bin/sh\ndocker run a/server:1 --model m --tensor-parallel-size 2",
+        f"#!/bin/sh\nssh node 'docker run {OURS} m'",
         "{kind: Model, spec: {predictor: {args: [--tensor-parallel-size=2]}}}",
     ],
 )
@@ -360,3 +363,48 @@ def test_each_command_sees_the_variables_of_its_time(stagewise, tmp_path):
     lines += f"export {HOST}=a", f"vllm serve m -tp $V2 {nixl('kv_producer')}"
     (file := tmp_path / "m.sh").write_text("\n".join([*lines, f"unset {HOST}"]))
     assert summary(stagewise("check", file)[1]) == (["prefill:2x1"], [])
+
+
+SKY_ON_STOCK = f"""\
+resources: {{image_id: "docker:{STOCK}", accelerators: tpu-v6e-8}}
+setup: pip install "ray[default]"
+run: vllm serve m -tp 8 --distributed-executor-backend ray
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        (f"docker -H a --debug run --ipc host {OURS} m --pp 2", "error misread-flag"),
+        ("docker run $MORE vllm/vllm-openai m -tp 2", ""),
+        (f"podman run --env-host --ipc=host {OURS} m -tp 2", ""),
+        (f"podman run --pod a {OURS} m -tp 2", ""),
+        (f"docker run a/vllm-runtime:1 python3 -m dynamo.vllm {nixl('kv_both')}", ""),
+        (
+            f'docker run --entrypoint sh {OURS} -c "vllm serve m --pp 2 --host $(a b)"',
+            "error misread-flag",
+        ),
+        (
+            f"if a; then docker run --gpus 1 --ipc host {OURS} m -tp 2; fi",
+            "warning too-few-gpus",
+        ),
+        (SKY_ON_STOCK, ""),
+    ],
+)
+def test_as_people_write_it(stagewise, tmp_path, text, found):
+    (file := tmp_path / ("m.sh" if "\n" not in text else "m.yaml")).write_text(text)
+    report = stagewise("check", file)[1]
+    assert len(report["engines"]) == 1
+    assert " ".join(f"{f['severity']} {f['code']}" for f in report["findings"]) == found
+
+
+def test_a_lone_decoder_of_another_model_needs_no_connector(stagewise, tmp_path):
+    both = named(nixl("kv_both"), nixl("kv_both"))
+    lone = deployment(container("vllm serve other")) | {"metadata": {"name": "decode"}}
+    both["items"].append(lone)
+    assert stagewise("check", *save(tmp_path, m=both))[1]["findings"] == []
+
+
+def test_a_no_break_space_in_the_command_is_named(stagewise, tmp_path):
+    (file := tmp_path / "sky.yaml").write_text(SKY.replace("vllm ", "vllm\xa0"))
+    assert "A no-break space joins vllm" in stagewise("check", file, text=True)[1]

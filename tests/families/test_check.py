@@ -11,9 +11,10 @@ import pytest
 
 from stagewise.check.models import caches
 from stagewise.check.models.dtypes import DTYPES, ITEM_BYTES
-from stagewise.check.models.model import read_model
+from stagewise.check.models.model import ARCHITECTURES, read_model
 from stagewise.check.models.pair import Layout, plan_pair
 from testbed.families.shapes import FAMILIES, Family
+from testbed.maintain import architectures
 from testbed.setup import sandbox
 from testbed.setup.cache import CHECKOUT
 from vllm.config.cache import CacheDType
@@ -96,6 +97,14 @@ def build():
 
 def test_every_dtype_of_vllm_is_accepted():
     assert set(DTYPES) == {*get_args(CacheDType), "float32"}
+
+
+@pytest.mark.slow
+def test_the_list_of_architectures(tmp_path):
+    """`make release` writes it."""
+    command = [sys.executable, "-m", architectures.__name__, file := tmp_path / "list"]
+    subprocess.run(command, env=sandbox.with_triton(dict(os.environ)), check=True)
+    assert ARCHITECTURES.read_text() == file.read_text()
 
 
 def test_every_known_type_is_compared():

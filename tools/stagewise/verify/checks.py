@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from stagewise.errors import StagewiseError
 from stagewise.verify.endpoint import Endpoint
-from stagewise.verify.server import Server
+from stagewise.verify.prompts import KEPT_TOKENS
+from stagewise.verify.server import NEW_TOKENS, Server
 
 PASS, FAIL, UNKNOWN = "pass", "fail", "unknown"
 # An engine counts a request just after it has answered.
@@ -33,11 +34,15 @@ def unanswered(error: StagewiseError) -> Check:
 
 
 class Counts:
-    """Tells what several decoders have counted since this was made."""
+    """Tells what several decoders have counted."""
 
     def __init__(self, decoders: Sequence[Endpoint]) -> None:
         self._decoders = decoders
-        time.sleep(COUNT_SECONDS)
+        self._before = self._read()
+
+    def restart(self) -> None:
+        """Leave out the requests so far."""
+        time.sleep(COUNT_SECONDS if self._decoders else 0)
         self._before = self._read()
 
     def _read(self) -> tuple[float, float]:
@@ -51,25 +56,33 @@ class Counts:
                 )
         return sum(m[_FINISHED] for m in found), sum(m[_RECEIVED] for m in found)
 
-    def judge(self, requests: int, tokens: int, if_less: str) -> Check:
-        """Whether they have received that many tokens' KV, for that many requests."""
+    def judge(self, lengths: Sequence[int], if_less: str) -> Check:
+        """Whether they have received the KV of these prompts, since the last call."""
         deadline = time.monotonic() + COUNT_SECONDS
         while True:
-            finished, received = (a - b for a, b in zip(self._read(), self._before))
-            if finished >= requests or time.monotonic() > deadline:
+            now = self._read()
+            finished, received = (a - b for a, b in zip(now, self._before))
+            if finished >= len(lengths) or time.monotonic() > deadline:
                 break
             time.sleep(0.1)
-        said = f"The decoders received the KV of {received:.0f} tokens"
-        if finished >= requests and received < tokens:
-            return Check("transfer", FAIL, f"{said}, not {tokens}. {if_less}")
-        if finished != requests:
+        self._before = now
+        missing = sum(lengths) - KEPT_TOKENS * len(lengths) - received
+        said = (
+            f"The decoders received the KV of {received:.0f} of {sum(lengths)} tokens."
+        )
+        # Some pairs that work recompute one length in each block's worth.
+        if finished >= len(lengths) and missing > sum(lengths) / NEW_TOKENS + 1:
+            return Check("transfer", FAIL, f"{said} {if_less}")
+        if finished != len(lengths):
             return Check(
                 "transfer",
                 UNKNOWN,
-                f"The decoders answered {finished:.0f} requests, where {requests} were "
-                "sent. Give --metrics every decoder, and run it with no other traffic.",
+                f"The decoders answered {finished:.0f} requests, where {len(lengths)} "
+                "were sent. Give --metrics every decoder, and run it with no traffic.",
             )
-        return Check("transfer", PASS, f"{said}.")
+        if missing > 0:
+            return Check("transfer", UNKNOWN, f"{said} See their logs for why.")
+        return Check("transfer", PASS, said)
 
 
 class Watch:

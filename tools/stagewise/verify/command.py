@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from stagewise.arguments import positive
 from stagewise.errors import StagewiseError
 
 EXIT_UNKNOWN = 3
@@ -23,12 +24,6 @@ examples:
 
 exit status: 0 proved; 1 a check failed, or an engine cannot be used; 2 wrong usage;
 3 nothing failed, but a check could not tell"""
-
-
-def _positive(text: str) -> float:
-    if not 0 < (value := float(text)) < 1e6:
-        raise argparse.ArgumentTypeError("it must be above 0 and below a million")
-    return value
 
 
 def _count(least: int, most: int) -> Callable[[str], int]:
@@ -67,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="the model to ask for (default: the first)")
     parser.add_argument(
         "--tolerance",
-        type=_positive,
+        type=positive,
         help="the largest difference in logprobs (default: twice the engines' noise)",
     )
     parser.add_argument(
@@ -89,7 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--timeout",
-        type=_positive,
+        type=positive,
         default=55,
         metavar="SECONDS",
         help="for each pair (default: 55)",

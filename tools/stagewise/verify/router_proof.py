@@ -37,7 +37,7 @@ def prove_router(
     ends = plan.choose_lengths(router, usual=[SHORT, 100, MEDIUM])
     judge = Judge(plan.tolerance)
     received: list[list[bool | None]] = []
-    sent: list[int] = []
+    counts, counted = Counts(decoders), list[Check]()
 
     def trial(length: int) -> tuple[float, bool | None]:
         answer = router.answer(text[:length], new_name(), length=1)
@@ -53,7 +53,8 @@ def prove_router(
         repeats = max(1, -(-plan.load // len(lengths)))
         with ThreadPoolExecutor(len(lengths) * repeats) as pool:
             results = [*pool.map(trial, [*lengths] * repeats)]
-        sent.extend([*lengths] * repeats)
+        if decoders:
+            counted.append(counts.judge([*lengths] * repeats, _CURE))
         for start in range(0, len(results), len(lengths)):
             errors, said = zip(*results[start : start + len(lengths)])
             received.append([*said])
@@ -67,7 +68,7 @@ def prove_router(
         report("Sending short prompts one at a time")
         noise = [trial(length)[0] for length in range(2, 2 + NEW_TOKENS)]
         report("Sending longer prompts together")
-        counts = Counts(decoders) if decoders else None
+        counts.restart()
         for end in ends:
             run(end)
     except StagewiseError as error:
@@ -77,10 +78,9 @@ def prove_router(
             replace(check, result=UNKNOWN) if error.code == "bad-request" else check
         ]
     transfer = _judge_transfer(received)
-    if counts and transfer.result == UNKNOWN:
-        # Some pairs that work recompute one length in each block's worth.
-        least = sum(sent) - KEPT_TOKENS * len(sent) - sum(sent) // NEW_TOKENS
-        transfer = counts.judge(len(sent), least, _CURE)
+    if counted and any(None in each for each in received):
+        by_result = {check.result: check for check in counted}
+        transfer = by_result.get(FAIL) or by_result.get(UNKNOWN) or counted[-1]
     return [judge.verdict("decoder"), transfer]
 
 

@@ -1,11 +1,14 @@
 """What a model's `config.json` says about its layers."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
 
 from stagewise.check.models import caches
 from stagewise.check.models.caches import Cache
 from stagewise.check.models.model_config import Config, read_config
 
+ARCHITECTURES = Path(__file__).with_name("architectures.txt")
 MAX_LAYERS = 10_000
 ATTENTION, STATE, NOTHING = "attention", "state", "none"
 _PATTERN = {"*": ATTENTION, "M": STATE}
@@ -44,12 +47,36 @@ class Model:
         for name in map(str, self.config.listed("architectures")):
             if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
                 return f"The architecture {name!r} is not known to generate text."
+            if name not in _architectures():
+                return f"vLLM has no class of its own for the architecture {name!r}."
         return None
 
     def caches(self, layer: int) -> list[Cache]:
         """Those of a layer that grow with each token."""
         rule = caches.KNOWN.get(self.config.model_type, caches.plain)
         return rule(self.config, layer) if self.layers[layer] == ATTENTION else []
+
+    @cached_property
+    def first_with_shared_kv(self) -> int:
+        """From this layer on, some layers reuse others' KV, so all need one stage."""
+        count = len(self.layers)
+        if not self.config.get("num_kv_shared_layers"):
+            return count
+        own = max(count - self.config.number("num_kv_shared_layers"), 0)
+        kinds = [*map(str, self.config.listed("layer_types"))]
+        # Each reuses the KV of the last layer of its own kind that has any.
+        last = {kind: i for i, kind in enumerate(kinds[:own])}
+        return min((last[kind] for kind in kinds[own:] if kind in last), default=own)
+
+    def may_end_a_stage(self, layers: int) -> bool:
+        """Whether a stage can end after so many of the model's layers."""
+        return layers <= self.first_with_shared_kv or layers == len(self.layers)
+
+    @property
+    def without_stages(self) -> str | None:
+        """Its architecture, if vLLM cannot run that with pipeline stages."""
+        names = map(str, self.config.listed("architectures")[:1])
+        return next((n for n in names if _architectures().get(n) is False), None)
 
     @property
     def split_over_ranks(self) -> dict[str, int]:
@@ -89,6 +116,13 @@ class Model:
         """A size that TP x PP must divide, or 0."""
         is_split = self.config.model_type == "gpt_oss"
         return self.config.number("intermediate_size") if is_split else 0
+
+
+@cache
+def _architectures() -> dict[str, bool]:
+    """Those of the newest vLLM, and whether each supports pipeline stages."""
+    rows = map(str.split, ARCHITECTURES.read_text().splitlines())
+    return {name: support == "stages" for name, support in rows}
 
 
 def read_model(name: str) -> Model:

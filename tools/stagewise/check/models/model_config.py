@@ -1,5 +1,7 @@
 """Finds and reads the part of a `config.json` that describes the language model."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,14 +79,25 @@ def read_config(name: str) -> Config:
     return Config(name, _DEFAULTS.get(config.model_type, {}) | config.fields | outer)
 
 
+def is_path(name: str) -> bool:
+    """Whether a model is meant to be on this machine, and not on the hub."""
+    return Path(name).exists() or name.endswith(".json") or name.startswith((".", "/"))
+
+
 def _locate(name: str) -> Path:
-    path = Path(name)
-    if path.exists() or name.endswith(".json") or name.startswith((".", "/")):
-        return path / "config.json" if path.is_dir() else path
+    if is_path(name):
+        return Path(name, "config.json") if Path(name).is_dir() else Path(name)
     import huggingface_hub
 
-    try:
+    with on_the_hub(name):
         return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+
+
+@contextlib.contextmanager
+def on_the_hub(name: str) -> Iterator[None]:
+    """Says what to do about an error in fetching a model's files."""
+    try:
+        yield
     except Exception as error:  # Its errors share no class, and differ by release.
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403):

@@ -105,6 +105,7 @@ def plan_pair(
                 f"TP {tp} cannot split {size} ({name}). Choose a TP that divides it."
             )
     for side in (prefill, decode):
+        _check_stages(model, side)
         if model.split_over_workers % (side.tp * side.pp):
             raise ValueError(
                 f"It starts only if TP x PP divides {model.split_over_workers}."
@@ -154,6 +155,25 @@ def advise_block_size(
             pieces.append(round(_BLOCK_SIZE * math.gcd(*heads) * head_bytes))
     advise = engine_function(home, False, "layouts/piece_sizes", "block_size_advice")
     return advise(_BLOCK_SIZE, min(pieces)) if pieces else None
+
+
+def _check_stages(model: Model, layout: Layout) -> None:
+    if layout.pp > 1 and (name := model.without_stages):
+        raise ValueError(f"vLLM cannot run {name} with pipeline stages. Use PP 1.")
+    count, first = len(model.layers), model.first_with_shared_kv
+    if all(model.may_end_a_stage(stage.stop) for stage in layout.stages(count)):
+        return
+    cure = f"Use at most PP {first + 1}."
+    if layout.pp - 1 <= first:
+        counts = [*map(len, Layout(1, layout.pp - 1).stages(first)), count - first]
+        partition = ",".join(map(str, counts))
+        cure = (
+            f"Set VLLM_PP_LAYER_PARTITION={partition}, which is the layout "
+            f"{layout.tp}x{layout.pp}:{partition}."
+        )
+    raise ValueError(
+        f"Layers {first} to {count - 1} share KV, so they must lie on one stage. {cure}"
+    )
 
 
 def _check_on_0_35(model: Model, prefill: Layout, decode: Layout) -> None:

@@ -9,15 +9,18 @@ from stagewise.check.readers.documents import Node, whole_number
 from stagewise.check.readers.hosts import shared_memory
 from stagewise.check.readers.shell import Command
 from stagewise.check.readers.variables import REFERENCE
-from stagewise.check.readers.workloads import Platform, Setting, Workload
+from stagewise.check.readers.workloads import IN_A_BRANCH, Platform, Setting, Workload
 
 # The long options that take no value. Every other one does.
 _SWITCHES = {
     *("detach", "disable-content-trust", "init", "interactive", "no-healthcheck"),
     *("oom-kill-disable", "privileged", "publish-all", "quiet", "read-only", "replace"),
-    *("rm", "rmi", "sig-proxy", "tty", "use-api-socket"),
+    *("rm", "rmi", "sig-proxy", "tty", "use-api-socket", "env-host", "no-hosts"),
+    *("http-proxy", "no-hostname", "passwd", "read-only-tmpfs", "tls-verify"),
 }
 _SHORT = re.compile(r"-[dtiPq]*(?:([^-])=?(.*))?", re.DOTALL)
+# With a tag or an owner, and so not a path.
+_IMAGE = re.compile(r"(?=\w)[\w./-]{0,200}(vllm[\w./-]*:[\w.-]+|/vllm[\w.-]*)")
 _LONG_NAMES = {"e": "env", "v": "volume", "net": "network"}
 _UNKNOWN = "unknown"
 
@@ -39,7 +42,8 @@ def _node(word: Word) -> Node:
     text = word.text
     if not word.known:
         text = re.sub(r"\$\{(\w+)[^}]*\}|\$(\w+)", r"$(\1\2)", text)
-        if not REFERENCE.search(text):
+        # A script for the container is read in its turn.
+        if not (REFERENCE.search(text) or re.search(r"vllm\s", text)):
             text = "".join(text.partition("=")[:2]) * ("=" in text) + f"$({_UNKNOWN})"
     return word.node.on_line(word.line()).made(text)
 
@@ -64,7 +68,7 @@ def _split(words: list[Node]) -> tuple[Options, list[Node]]:
 
 
 def _has_image(words: list[Node]) -> bool:
-    return any(re.fullmatch(r"[\w./-]*vllm[\w./-]*:[\w.-]+", w.text) for w in words)
+    return any(_IMAGE.fullmatch(word.text) for word in words)
 
 
 def _workload(
@@ -90,12 +94,13 @@ def _workload(
         "envFrom": [{}] if options.keys() & {"env-file", _UNKNOWN} else [],
         "resources": {"limits": {"nvidia.com/gpu": last("gpus").made(gpus)}},
         "volumeMounts": mounts,
+        IN_A_BRANCH: None if command.surely_runs else True,
     }
     spec = {
         "containers": [container],
         "volumes": volumes,
         "hostIPC": last("ipc").text not in ("", "private", "shareable")
-        or _UNKNOWN in options
+        or bool(options.keys() & {"pod", _UNKNOWN})
         or any("/dev/shm" in each for each in mounted),
         "hostNetwork": last("network").text == "host",
     }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stagewise.check.readers.documents import Node, whole_number
-from stagewise.check.readers.workloads import Platform, Setting, Shape, Workload
+from stagewise.check.readers.workloads import SET_UP, Platform, Setting, Shape, Workload
 from stagewise.errors import StagewiseError
 
 _VARIABLE = re.compile(r"\$\$|\$\{(\w+):?-([^}]*)\}|\$\{(\w+)[^}]*\}|\$(\w+)")
@@ -39,7 +39,7 @@ def read_sky_task(task: Node, setting: Setting) -> Iterator[Workload]:
     ]
     choices += (each.text for each in (asked, *asked) if each.text)
     counts = {whole_number(each.partition(":")[2] or "1") for each in choices}
-    gpus = (counts.pop() or 0) if len(counts) == 1 else 0
+    gpus = (counts.pop() or 0) if len(counts) == 1 and "tpu-" not in str(choices) else 0
     given = task.get("envs").fields | {"SKYPILOT_NUM_NODES": task.made(nodes)}
     if gpus:
         given["SKYPILOT_NUM_GPUS_PER_NODE"] = asked.made(gpus)
@@ -47,6 +47,7 @@ def read_sky_task(task: Node, setting: Setting) -> Iterator[Workload]:
     container = {
         "image": image.made(image.text.partition("docker:")[2]),
         "command": ["bash", "-c", task.get("run")],
+        SET_UP: task.get("setup"),
         "env": [{"name": k, "value": v or v.made(f"$({k})")} for k, v in given.items()],
     }
     yield _on_hosts(task, setting, container, nodes, gpus)

@@ -62,13 +62,13 @@ def _group(
 
 def _ray_cluster(spec: Node, cluster: Node, setting: Setting) -> list[Pod]:
     head = cluster.get("headGroupSpec", "template", "spec")
-    commands = [*operators.ray_serve_commands(spec.get("serveConfigV2").parsed())]
+    submitted = [*operators.ray_serve_containers(spec.get("serveConfigV2").parsed())]
     if entry := spec.get("entrypoint"):
-        commands.append(entry.made(["sh", "-c", entry]))
+        submitted.append({"command": entry.made(["sh", "-c", entry])})
     if containers := [*head.get("containers")]:
         # What a RayJob or a RayService submits runs beside the head's own command.
         beside = containers[0].fields | {"args": None}
-        more = [beside | {"command": command} for command in commands]
+        more = [beside | each for each in submitted]
         head = head.made(head.fields | {"containers": [*containers, *more]})
     pods = setting.pods(head)
     for group in cluster.get("workerGroupSpecs"):

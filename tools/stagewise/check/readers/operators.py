@@ -26,11 +26,12 @@ def as_flags(settings: Node) -> list[Node]:
     return words
 
 
-def ray_serve_commands(config: Node) -> Iterator[Node]:
-    """For each model of a Ray Serve configuration, the command that does the same."""
+def ray_serve_containers(config: Node) -> Iterator[dict[str, Any]]:
+    """For each model of a Ray Serve configuration, a container that does the same."""
     for application in config.get("applications"):
         args = application.get("args")
-        for llm in (*args.get("llm_configs"), *map(args.get, _RAY_SERVE_ROLES)):
+        legs = ((role, args.get(role)) for role in _RAY_SERVE_ROLES)
+        for name, llm in (*(("", each) for each in args.get("llm_configs")), *legs):
             loading = llm.get("model_loading_config")
             if (
                 model := loading.get("model_source").text
@@ -40,14 +41,15 @@ def ray_serve_commands(config: Node) -> Iterator[Node]:
                     "--distributed-executor-backend=ray",
                     *as_flags(llm.get("engine_kwargs")),
                 )
-                yield llm.made(["env", *_SET_BY_RAY, "vllm", "serve", model, *flags])
+                command = ["env", *_SET_BY_RAY, "vllm", "serve", model, *flags]
+                yield {"name": name, "command": llm.made(command)}
 
 
 def read_ray_serve(config: Node, setting: Setting) -> Iterator[Workload]:
     """The file that `serve run` takes."""
-    for command in ray_serve_commands(config):
-        container = {"command": command}
-        yield _workload(config, setting, command, container, spans_pods=True)
+    for container in ray_serve_containers(config):
+        at = container["command"]
+        yield _workload(config, setting, at, container, spans_pods=True)
 
 
 _RAY_SERVE_ROLES = ("prefill_config", "decode_config")

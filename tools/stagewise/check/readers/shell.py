@@ -20,6 +20,7 @@ _BASH = tree_sitter.Language(tree_sitter_bash.language())
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh"}
 _PREFIXES = {"exec", "nohup", "srun", "source", "."}
 _DOCKERS = {"docker", "podman", "nerdctl"}
+_DOCKER_RUN = re.compile(r"(-\S+ ([^-\s]\S* )??)*?(container )?run ")
 _COPIERS = {"cp", "mv", "ln", "install"}
 _BRANCHES = {
     "subshell",
@@ -60,8 +61,10 @@ class Command:
         names = self.names
         for i, name in enumerate(names if "echo" not in names[:1] else ()):
             if name in _DOCKERS:
-                i += names[i + 1 : i + 2] == ["container"]
-                return i + 2 if names[i + 1 : i + 2] == ["run"] else None
+                # Docker's own options, such as `-H HOST`, may come first.
+                head = " ".join(word.text for word in self.words[i + 1 : i + 9])
+                match = _DOCKER_RUN.match(f"{head} ")
+                return i + 1 + len(match[0].split()) if match else None
         return None
 
 

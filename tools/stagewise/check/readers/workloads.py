@@ -16,6 +16,10 @@ from stagewise.check.release import Release, split_image
 from stagewise.errors import StagewiseError
 
 MAX_COMMANDS = 20_000
+# A container's fields for what Kubernetes has no word for: a script that runs before
+# its command, and that it may not be started at all.
+SET_UP, IN_A_BRANCH = "a script that runs first", "in a branch"
+_PROGRAM = re.compile(r"vllm|ray|python[\d.]*")
 
 # How a pod asks for an accelerator whose chips are not counted as GPUs are.
 _OTHER_CHIPS = re.compile(r"/(tpu|gaudi|neuron|mig-|xe$|i915|[Aa]scend)")
@@ -89,7 +93,8 @@ class Container:
             for key in ("command", "args")
         )
         files = self._mounted_files()
-        commands = shell.commands(program + args, self.env, files)
+        surely = not self.node.get(IN_A_BRANCH)
+        commands = shell.commands(program + args, self.env, files, surely=surely)
         found = list(itertools.islice(commands, MAX_COMMANDS + 1))
         if len(found) > MAX_COMMANDS:
             raise StagewiseError(
@@ -102,10 +107,17 @@ class Container:
             "router|proxy|bench", name
         )
         is_bare = not program and [c.words for c in found] == [args]
-        if is_engine and is_bare and not {"vllm", "ray"} & {*found[0].names[:1]}:
+        if is_engine and is_bare and not _PROGRAM.fullmatch(found[0].names[0]):
             entry = [Word(text, self.node.get("args")) for text in ("vllm", "serve")]
-            return [shell.Command(entry + args, self.env, files=files)]
+            return [shell.Command(entry + args, self.env, surely, files)]
         return found
+
+    @cached_property
+    def _with_set_up(self) -> list[shell.Command]:
+        script = self.node.get(SET_UP)
+        words = [Word(text, script) for text in ("bash", "-c", script.text)]
+        before = itertools.islice(shell.commands(words, self.env, {}), MAX_COMMANDS)
+        return [*before, *self.commands]
 
     @property
     def image(self) -> Node:
@@ -125,13 +137,13 @@ class Container:
     @cached_property
     def may_be_changed(self) -> bool:
         """Whether its script may patch the image's vLLM."""
-        return any(map(_may_change_the_image, self.commands))
+        return any(map(_may_change_the_image, self._with_set_up))
 
     @cached_property
     def packages(self) -> dict[str, Word]:
         """What its scripts install with pip, by the package's name."""
         found = {}
-        for command in self.commands:
+        for command in self._with_set_up:
             names = command.names
             if "install" in names and {"pip", "pip3"} & {*names}:
                 words = command.words[names.index("install") :]

@@ -20,9 +20,17 @@ def give_roles(engines: Sequence[Engine]) -> None:
     }
     for role, side in sides.items():
         for engine in side:
-            peers = nearest(engine, sides[_OTHER[role]])
+            peers = nearest(engine, _of_its_model(engine, sides[_OTHER[role]]))
             if peers and any(each.connectors for each in (engine, *peers)):
                 engine.role = role
+
+
+def _of_its_model(engine: Engine, others: Sequence[Engine]) -> list[Engine]:
+    def names(each: Engine) -> set[str]:
+        words = each.model, each.value("--served-model-name")
+        return {word.text for word in words if word}
+
+    return [other for other in others if names(other) & names(engine)]
 
 
 def check_connectors(engines: Sequence[Engine]) -> Iterator[Finding]:
@@ -30,9 +38,10 @@ def check_connectors(engines: Sequence[Engine]) -> Iterator[Finding]:
     for engine in engines:
         if engine.role not in _OTHER or engine.connector("Nixl"):
             continue
-        # Dynamo's older releases add a connector by themselves.
         is_unread = engine.has("--kv-transfer-config") and not engine.connectors
-        if is_unread or engine.is_dynamo or engine.may_have_more_flags:
+        # With this flag, Dynamo's older releases write the connector themselves.
+        is_chosen = any(flag.typed == "--connector" for flag in engine.flags)
+        if is_unread or is_chosen or engine.may_have_more_flags:
             continue
         peers = nearest(engine, [e for e in engines if e.role == _OTHER[engine.role]])
         if engine.has("--headless") or not (
@@ -43,6 +52,7 @@ def check_connectors(engines: Sequence[Engine]) -> Iterator[Finding]:
         yield finding(
             engine.start,
             engine.workload.platform is not Platform.OPERATOR
+            and not engine.is_dynamo
             and engine.command.surely_runs
             and peers[0].workload.node.source is engine.workload.node.source
             and not any("kv_connector_module_path" in c for _, c in engine.connectors),

@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from stagewise.check.findings import Finding, finding
 from stagewise.check.readers.documents import Node
 from stagewise.check.readers.engines import Engine
-from stagewise.check.readers.workloads import Workload
+from stagewise.check.readers.workloads import Platform, Workload
 
 _SIZE_FLAG = re.compile(r"--(tensor|pipeline)[-_]parallel[-_]size")
+_RETYPE = "Replace it with a space."
+# As when it is given to ssh.
+_QUOTED_RUN = re.compile(r"\b(docker|podman) run\b")
 # As a command, or as the words of a list in YAML or JSON.
 _SERVE = re.compile(r"""vllm[\s"',-]{1,80}serve\b""")
 
@@ -64,6 +67,12 @@ def check_unfound(workload: Workload, engines: Sequence[Engine]) -> Iterator[Fin
     cause = "Not checked, as it is unclear how this runs vllm serve."
     cure = "Pass any ConfigMap that it mounts, or check a copy that calls it directly."
     for container in (each for pod in workload.pods for each in pod.containers):
+        for word in (word for each in container.commands for word in each.words):
+            if _QUOTED_RUN.search(word.text) and "vllm" in word.text:
+                yield finding(word, False, "unread-object", cause, cure)
+            if word.text.startswith("vllm\xa0serve"):
+                joined = "A no-break space joins vllm to serve, so there is no command."
+                yield finding(word, True, "split-command", joined, _RETYPE)
         if any(command.first_of_docker_run for command in container.commands):
             continue
         if not any(engine.container is container for engine in engines):
@@ -71,7 +80,8 @@ def check_unfound(workload: Workload, engines: Sequence[Engine]) -> Iterator[Fin
             places = [node for node in words if "vllm serve" in node.text]
             if not engines and container.gpus and "vllm" in container.image.text:
                 places = places or [container.image]
-            if "$(" in container.image.text:
+            is_docker = workload.platform is Platform.DOCKER
+            if is_docker and not re.search("sglang|trt|tensorrt", container.image.text):
                 places = places or [w for w in words if _SIZE_FLAG.search(w.text)][:1]
             for node in places:
                 yield finding(node, False, "unread-object", cause, cure)
