@@ -12,6 +12,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import GET_META_
 
 # How ZeroMQ opens a connection. A proxy may wait for such bytes, or for a whole line.
 _GREETING = b"\xff\0\0\0\0\0\0\0\n\x7f"
+# A port that accepts nothing drops attempts once its backlog is full, and TCP repeats
+# one only after a second. By then a deleted pod's address may have gone too. So a probe
+# gives up sooner, and its caller tries again.
+_PROBE_CONNECT_TIMEOUT_S = 0.2
 
 
 class PeerGoneError(RuntimeError):
@@ -80,7 +84,8 @@ def connection_error(host: str, port: int, timeout: float = 1) -> OSError | None
 
 def is_port_closed(host: str, port: int) -> bool:
     """Whether the host itself says that nothing listens there."""
-    return isinstance(connection_error(host, port), ConnectionRefusedError)
+    error = connection_error(host, port, _PROBE_CONNECT_TIMEOUT_S)
+    return isinstance(error, ConnectionRefusedError)
 
 
 def is_port_unserved(host: str, port: int, timeout: float = 1) -> bool:
@@ -90,7 +95,9 @@ def is_port_unserved(host: str, port: int, timeout: float = 1) -> bool:
     on. That alone does not show a process to be gone, as it may only be cut off.
     """
     try:
-        with socket.create_connection((host, port), timeout) as connection:
+        connection = socket.create_connection((host, port), _PROBE_CONNECT_TIMEOUT_S)
+        with connection:
+            connection.settimeout(timeout)
             connection.sendall(_GREETING)
             return not connection.recv(1)
     except OSError as e:
