@@ -21,7 +21,7 @@ PARALLEL := --dist=loadfile --tx '2*popen//python=python -m testbed.setup.sandbo
 .PHONY: help demo quick test test-full lint format test-tools test-connector \
 	test-engines test-infinistore test-upstream test-packaging test-series \
 	test-benchmarks test-0.35.0 test-0.10.2 bench families testbed edit export lock release test-families system \
-	test-cuda test-image test-sealed test-gpu gpu-bundle gpu-rehearsal coverage
+	test-cuda test-image test-sealed test-gpu gpu-bundle gpu-rehearsal coverage census
 
 help: ## list the targets
 	@sed -n 's/^\([a-z0-9.-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -150,6 +150,9 @@ bench: $(TOOLS) ## measure against stock and peers; BENCH='transfer store' picks
 
 families: $(TOOLS) ## run every model family, and rewrite its table in docs/support.md
 	$(TESTBED) run python -m testbed.families
+
+census: $(TOOLS) ## try every architecture that has stages; it resumes
+	$(TESTBED) run python -m testbed.families.census
 
 testbed: $(TOOLS) ## run CMD='...' against the patched vLLM
 	$(TESTBED) run $(CMD)

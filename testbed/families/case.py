@@ -36,7 +36,8 @@ class Outcome(NamedTuple):
 
     Attributes:
         kind: `works`; `missed` if the store had nothing for the reader; `start-up` or
-            `request` for a refusal; `wrong` for wrong tokens; or `broken`.
+            `request` for a refusal; `wrong` for wrong tokens; `unbuilt` if vLLM cannot
+            build the model even for one GPU; or `broken`.
     """
 
     kind: str

@@ -13,7 +13,8 @@ import numpy as np
 from testbed.families import absent_gpu
 from testbed.families.case import Case
 from testbed.families.contents import Share
-from testbed.families.shapes import FAMILIES, MTP, Family
+from testbed.families.defaults import family_named
+from testbed.families.shapes import MTP, Family
 from testbed.sim.worker import Worker
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
@@ -166,6 +167,9 @@ class FamilyModel:
     def __init__(self, family: Family, with_mtp: bool = False) -> None:
         self.folder = family.folder
         self.engine_args = dict(ENGINE_ARGS)
+        if "text_config" in family.fields:
+            # Media would need a processor's files.
+            self.engine_args["language_model_only"] = True
         args = self.engine_args | {
             "speculative_config": dict(MTP) if with_mtp else None
         }
@@ -177,7 +181,7 @@ class FamilyModel:
 
 @functools.cache
 def _model(name: str, with_mtp: bool) -> FamilyModel:
-    return FamilyModel(FAMILIES[name], with_mtp)
+    return FamilyModel(family_named(name), with_mtp)
 
 
 def model_of(case: Case) -> FamilyModel:

@@ -51,8 +51,13 @@ def main(gpu: str) -> None:
     trial.prepare()
     for line in sys.stdin:
         case = Case(*json.loads(line))
-        model.model_of(case)
-        print(json.dumps(_in_a_fork(case)), file=answers, flush=True)
+        try:
+            model.model_of(case)
+        except Exception as error:
+            outcome = Outcome("unbuilt", repr(error))
+        else:
+            outcome = _in_a_fork(case)
+        print(json.dumps(outcome), file=answers, flush=True)
 
 
 if __name__ == "__main__":
