@@ -36,7 +36,10 @@ def with_stages() -> list[str]:
 def _try(run: Callable[[Case], Outcome], name: str) -> dict[str, Outcome]:
     found = {}
     for mode in MODES:
-        found[mode] = run(Case(name, "1x2", "2x3", mode))
+        found[mode] = run(case := Case(name, "1x2", "2x3", mode))
+        if "Decreasing `max_model_len`" in found[mode].message:
+            # The defaults of some classes have more KV than a simulated GPU holds.
+            found[mode] = run(case._replace(settings=("--max-model-len=2048",)))
         if found[mode].kind == "unbuilt":
             break
     return found
