@@ -142,8 +142,10 @@ def _state_places(share: Share) -> list[np.ndarray]:
     )
     window = channels[:, None] * _CONV_ROWS + np.arange(conv.state_len)
     window[:, _CONV_ROWS:] = -1
-    heads = share.held(spec.shapes[1][0], whole.shapes[1][0])
-    return [window if conv.dim_first else window.T, heads + (1 << 28)]
+    # A short convolution has no other state.
+    others = zip(spec.shapes[1:], whole.shapes[1:])
+    heads = (share.held(own[0], total[0]) + (1 << 28) for own, total in others)
+    return [window if conv.dim_first else window.T, *heads]
 
 
 def _state(share: Share, block: int, prefix_hash: int) -> list[np.ndarray]:

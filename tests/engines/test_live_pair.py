@@ -93,10 +93,16 @@ def refusing(body, leg):
         body["max_tokens"] = -1
 
 
+def refusing_logprobs(body, leg):
+    if body.get("logprobs"):
+        body["logprobs"] = -9
+
+
 ROUTED_FAULTS = [
     (other_kv, (1, "fail pass")),
     (no_count, (3, "pass unknown")),
     (unlike_prompts, (1, "pass fail")),
+    (refusing_logprobs, (3, "unknown")),
     (refusing, (1, "fail")),
 ]
 

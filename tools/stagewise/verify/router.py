@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stagewise.errors import StagewiseError
 from stagewise.verify.answers import FEWER
 from stagewise.verify.endpoint import Refused
 from stagewise.verify.prompts import new_name
@@ -28,7 +29,8 @@ class Router(Server):
             self.answer(tokens, new_name(), length=1)
             return tokens
         except Refused as error:
-            if error.code != "bad-request":
+            is_for_ids = error.code == "bad-request" and not self._serves(tokens)
+            if not (is_for_ids and self._serves(_WORDS)):
                 raise
         for word in _WORDS.split():
             text: Any = f" {word}" * 3
@@ -41,6 +43,18 @@ class Router(Server):
         if len(self._texts) < 2:
             raise self._takes_too_little("neither token ids nor return_token_ids")
         return [*self._texts][:3]
+
+    def serves_plain_requests(self) -> bool:
+        """Whether it answers one that has none of the fields that a proof needs."""
+        return self._serves(_WORDS) or self._serves([100, 101])
+
+    def _serves(self, prompt: str | list[int]) -> bool:
+        body = {"model": self.model, "prompt": prompt, "max_tokens": 1}
+        try:
+            super()._send(body, new_name())
+        except StagewiseError:
+            return False
+        return True
 
     def _send(self, body: dict[str, Any], name: str) -> Any:
         sent = {key: value for key, value in body.items() if key not in self._left_out}

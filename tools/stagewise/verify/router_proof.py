@@ -37,6 +37,7 @@ def prove_router(
     ends = plan.choose_lengths(router, usual=[SHORT, 100, MEDIUM])
     judge = Judge(plan.tolerance)
     received: list[list[bool | None]] = []
+    text: list[int] = []
     counts, counted = Counts(decoders), list[Check]()
 
     def trial(length: int) -> tuple[float, bool | None]:
@@ -74,9 +75,9 @@ def prove_router(
     except StagewiseError as error:
         check = unanswered(error)
         # A front end that takes less than vLLM's API may still serve its clients.
-        return [
-            replace(check, result=UNKNOWN) if error.code == "bad-request" else check
-        ]
+        if error.code == "bad-request" and not text and router.serves_plain_requests():
+            check = replace(check, result=UNKNOWN)
+        return [check]
     transfer = _judge_transfer(received)
     if counted and any(None in each for each in received):
         by_result = {check.result: check for check in counted}
