@@ -15,6 +15,8 @@ def test_stages_on_both_sides(launch, track, decode_args):
     patches = trees.series().patches
     *_, last = (p.name for p in patches if p.message.fields["Track"] == track)
     tree = trees.patched_tree(only=[last])
-    producer = launch("1x2", role="kv_producer", tree=tree)
-    consumer = launch("1x3", role="kv_consumer", tree=tree, args=decode_args)
+    # The CPU runner has no async scheduling, so with stages it needs pp-decode-cadence.
+    how = {"tree": tree, "runner": "gpu"}
+    producer = launch("1x2", role="kv_producer", **how)
+    consumer = launch("1x3", role="kv_consumer", args=decode_args, **how)
     pairs.assert_pair_works(producer.wait(), consumer.wait())
