@@ -4,14 +4,17 @@ Each has an extra that would bring its own vLLM, so that is left out.
 """
 
 import importlib.metadata
+import re
 import sys
 from pathlib import Path
 
 from install import install, installed, run
 
 DYNAMO = "1.6.1"
-# Dynamo rules out the newest releases of these, and vLLM takes older ones.
-_DYNAMO_MOVES = "pydantic", "pydantic-core", "redis", "googleapis-common-protos"
+# Dynamo's own packages, and those of which it may want another release.
+_DYNAMO_MOVES = "ai-dynamo", "ai-dynamo-runtime", "pydantic", "pydantic-core", "redis"
+# Only its planner needs aisimulate, which brings JAX, and has no build for Python 3.14.
+_NOT_NEEDED = re.compile(r"^aisimulate\b|extra ==")
 _EMBEDDING_WORKERS = "dynamo/vllm/embedding_worker_processes.py"
 _GONE = "get_engine_zmq_addresses"
 _REFUSAL = "this vLLM cannot run with --embedding-worker-processes above 1"
@@ -31,9 +34,11 @@ def bridge_dynamo(site_packages: Path) -> None:
 def main(names: list[str]) -> None:
     """Fail, and with that fail the build, unless the front end can be imported."""
     if names == ["dynamo"]:
-        install(f"ai-dynamo=={DYNAMO}", may_move=_DYNAMO_MOVES)
-        place = importlib.metadata.distribution("ai-dynamo").locate_file("")
-        bridge_dynamo(Path(str(place)))
+        install("--no-deps", f"ai-dynamo=={DYNAMO}", may_move=_DYNAMO_MOVES)
+        dynamo = importlib.metadata.distribution("ai-dynamo")
+        needs = [each for each in dynamo.requires or () if not _NOT_NEEDED.search(each)]
+        install(*needs, may_move=_DYNAMO_MOVES)
+        bridge_dynamo(Path(str(dynamo.locate_file(""))))
         module = "dynamo.vllm.main"
     elif names == ["ray-serve"]:
         version = installed().get("ray")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -207,6 +208,11 @@ if not SEALED:
         [("dynamo", "dynamo.vllm.main"), ("ray-serve", "ray.serve.llm")],
     )
     def test_a_front_ends_target(buildah, base, target, module):
+        # Dynamo replaces these, and the mounted ones cannot be removed.
+        pins = provision.REQUIREMENTS.read_text().split()
+        moved = [pin for pin in pins if re.match("(pydantic(-core)?|redis)==", pin)]
+        own = "pip install -q --break-system-packages --ignore-installed --no-deps"
+        base = derive(buildah, base, "writable", " ".join([own, *moved]))
         name = f"localhost/{target}"
         buildah.build(CHECKOUT, base, name, f"--target={target}", "--layers")
         assert_whole(buildah, name)
