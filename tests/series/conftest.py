@@ -4,7 +4,7 @@ from stagewise.maintain.git import git
 from testbed.setup import provision, trees
 from testbed.setup.cache import SEALED
 
-collect_ignore = ["test_upstream_rules.py"] if SEALED else []
+collect_ignore = ["test_tracks.py", "test_upstream_rules.py"] if SEALED else []
 
 
 @pytest.fixture(scope="session")
