@@ -151,8 +151,8 @@ bench: $(TOOLS) ## measure against stock and peers; BENCH='transfer store' picks
 families: $(TOOLS) ## run every model family, and rewrite its table in docs/support.md
 	$(TESTBED) run python -m testbed.families
 
-census: $(TOOLS) ## try every architecture that has stages; it resumes
-	$(TESTBED) run python -m testbed.families.census
+census: $(TOOLS) ## try every architecture that has stages, and rewrite docs/models.md; it resumes
+	$(TESTBED) run python -m testbed.families.census $(ONLY)
 
 testbed: $(TOOLS) ## run CMD='...' against the patched vLLM
 	$(TESTBED) run $(CMD)

@@ -65,6 +65,16 @@ _KINDS = {
         "topk_group": 1,
         "num_experts_per_tok": 2,
     },
+    "glm": {
+        "model_type": "glm4_moe",
+        "num_hidden_layers": 4,
+        "head_dim": 64,
+        # Every layer is dense, and so is a draft layer.
+        "first_k_dense_replace": 5,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+    },
     "granite": {
         "model_type": "granitemoehybrid",
         "num_hidden_layers": 6,
@@ -117,6 +127,12 @@ _KINDS["granite-wide"] = _KINDS["granite"] | {
     "num_attention_heads": 4,
     "num_key_value_heads": 1,
     "mamba_d_state": 64,
+}
+_KINDS["glm-moe"] = _KINDS["glm"] | {"first_k_dense_replace": 1}
+_KINDS["qwen3.5"] = _KINDS["qwen3-next"] | {
+    "model_type": "qwen3_5_text",
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
 }
 _KINDS["mla-8"] = _KINDS["mla"] | {"num_hidden_layers": 8, "first_k_dense_replace": 8}
 # vLLM's CPU kernels for these take nothing wider.

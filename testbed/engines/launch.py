@@ -14,7 +14,9 @@ def _launcher(tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
         def launch(layout, kind="llama", **options):
-            engine = Engine(models.generated(kind), layout, logs, **options)
+            """`kind` is that of a generated model, or a model itself."""
+            model = models.generated(kind) if isinstance(kind, str) else kind
+            engine = Engine(model, layout, logs, **options)
             return stack.enter_context(engine)
 
         yield launch

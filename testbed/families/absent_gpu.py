@@ -106,6 +106,7 @@ def _describe_device(name: str, major: int) -> None:
         setattr(torch.cuda, function, lambda *_, answer=answer, **__: answer)
     torch.cuda.Stream = torch.cuda.Event = _Idle
     torch.accelerator.current_device_index = torch.cuda.current_device
+    torch.accelerator.device_index = contextlib.nullcontext
     torch.accelerator.synchronize = torch.cuda.synchronize
 
 
@@ -169,6 +170,9 @@ def install(gpu: str) -> None:
 
     parallel_state.in_the_same_node_as = lambda *_, **__: [False]
     _spare_the_workspaces()
+    # Some models import this, and it names operators as it is imported.
+    with _operators(("",)):
+        import vllm.compilation.passes.pass_manager  # noqa: F401
 
 
 def _spare_the_workspaces() -> None:
@@ -188,6 +192,10 @@ def _spare_the_workspaces() -> None:
     registry._run_in_subprocess = lambda function: function()
 
 
+# Some layers read a constant that they have computed, such as ALiBi's slopes.
+_READS = torch.Tensor.cpu, torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__int__
+
+
 class _CudaIsMeta(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, function: Any, _: Any, args: Any = (), options: Any = None
@@ -200,6 +208,8 @@ class _CudaIsMeta(torch.overrides.TorchFunctionMode):
             return function(*args, **options or {})
         if function is torch.Tensor.cuda:
             return args[0]
+        if function in _READS and args[0].is_meta:
+            args = torch.ones_like(args[0], device="cpu"), *args[1:]
         options = {name: moved(value) for name, value in (options or {}).items()}
         options.pop("pin_memory", None)
         if isinstance(options.get("device"), int):

@@ -18,7 +18,8 @@ class Case(NamedTuple):
 
     Attributes:
         prefill: A layout. In its partition, `*` stands for the remaining layers.
-        mode: `pull`, `push` or `store`; or `describe`, for how `prefill` names its KV.
+        mode: `pull`, `push` or `store`; `describe`, for how `prefill` names its KV;
+            or `sizes`, for the bytes that `decode` keeps.
         settings: For both engines: a flag such as `--block-size=64`, a variable such
             as `VLLM_X=1`, or a connector's setting such as `check_input=false`.
             After `prefill:` or `decode:`, a setting is for that engine alone.

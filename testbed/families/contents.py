@@ -27,6 +27,8 @@ class Share:
     Attributes:
         whole: The layer's spec at TP 1.
         tile: The rows that its kernel takes for a page.
+        replay_start: Where DeepSeek V4.1 computes its windows anew after a prefix hit.
+            Their kernels read nothing before it.
     """
 
     name: str
@@ -38,6 +40,7 @@ class Share:
     tp: int
     tile: int
     context: Context
+    replay_start: int = 0
 
     @property
     def salt(self) -> int:
@@ -77,7 +80,8 @@ def _first_token_read(share: Share, computed: int, is_ring: bool) -> int:
         # A ring holds the tokens of the pool that is still open.
         return computed - computed % _POOL
     if window := getattr(params, "sliding_window", None):
-        return max(0, computed - window + 1)
+        floor = share.replay_start if share.group.prefix_replay_tokens else 0
+        return max(floor, computed - window + 1)
     return 0
 
 

@@ -1,40 +1,35 @@
 """Any architecture of vLLM's as a family, with its configuration class's defaults."""
 
+import inspect
 import re
 from typing import Any
 
-from testbed.families.shapes import FAMILIES, Family
+from testbed.families.needs import BESIDE_THE_TEXT, NEEDED, STAND_INS, TYPES
+from testbed.families.shapes import FAMILIES, TEXT_KEYS, Family
 
 _TEXT = {"num_hidden_layers": 8, "max_position_embeddings": 32768}
-_LFM2 = {
-    "block_dim": 2560,
-    "block_ff_dim": 4096,
-    "conv_dim": 2560,
-    "layer_types": ["conv", "conv", "full_attention", "conv"] * 2,
-}
-_HUNYUAN = {"head_dim": 128, "num_key_value_heads": 8}
-# By model type, what checkpoints have and vLLM reads, though the class has no default.
-_NEEDED: dict[str, dict[str, Any]] = {
-    "afmoe": {"score_func": "sigmoid", "route_norm": True},
-    "chatglm": {"seq_length": 32768},
-    "deepseek_v2": {
-        "n_group": 1,
-        "topk_group": 1,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 1408,
-    },
-    "falcon": {"num_attention_heads": 64, "hidden_size": 4096},
-    "glm4_moe": {"head_dim": 128},
-    "glm4_moe_lite": {"first_k_dense_replace": 1},
-    "glm4v_moe": {"head_dim": 128},
-    "hunyuan_v1_dense": _HUNYUAN,
-    "hunyuan_v1_moe": _HUNYUAN,
-    "hy_v3": {"first_k_dense_replace": 1},
-    "lfm2": _LFM2,
-    "lfm2_moe": _LFM2,
-    "lfm2_vl": _LFM2,
-}
-_KIND = re.compile(r"For(CausalLM|ConditionalGeneration)$")
+_KIND = re.compile(r"(ForCausalLM|ForConditionalGeneration|(LMHead)?Model)$")
+
+
+class _Fields(dict[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return _Fields(self[name]) if isinstance(self[name], dict) else self[name]
+
+
+def register_nemotron_nas() -> None:
+    """Its configuration class comes with the weights, so this stands in for it."""
+    from transformers import AutoConfig, LlamaConfig
+
+    class Config(LlamaConfig):
+        model_type = "nemotron-nas"
+
+        def __init__(self, block_configs: Any = (), **fields: Any) -> None:
+            super().__init__(**fields)
+            self.block_configs = [_Fields(each) for each in block_configs]
+
+    AutoConfig.register(Config.model_type, Config)
 
 
 def _config_classes() -> dict[str, Any]:
@@ -50,20 +45,14 @@ def _config_classes() -> dict[str, Any]:
     }
 
 
-def family_named(name: str) -> Family:
-    """One of `FAMILIES`, or an architecture.
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
 
-    Raises:
-        LookupError: If only a checkpoint's own code could configure it.
-    """
-    if name in FAMILIES:
-        return FAMILIES[name]
-    if known := [each for each in FAMILIES.values() if each.architecture == name]:
-        return known[0]
+
+def _model_type(name: str, classes: dict[str, Any]) -> str | None:
     from transformers.models.auto import modeling_auto
 
-    classes = _config_classes()
-    stem = _KIND.sub("", name).lower()
+    stem = _squeezed(_KIND.sub("", name))
     types = [
         *(
             model_type
@@ -74,14 +63,36 @@ def family_named(name: str) -> Family:
             for model_type, architecture in mapping.items()
             if architecture == name
         ),
-        *(t for t, cls in classes.items() if cls.__name__.lower() == f"{stem}config"),
+        *(t for t, c in classes.items() if _squeezed(c.__name__) == f"{stem}config"),
+        *(t for t in classes if _squeezed(t) == stem),
     ]
-    if not types:
-        raise LookupError("neither transformers nor vLLM has its configuration class")
     # A class with parts may be shared with the architecture of its text alone.
     is_text = name.endswith("ForCausalLM")
-    model_type = min(types, key=lambda t: is_text and bool(classes[t].sub_configs))
-    fields = _NEEDED.get(model_type, {})
-    if "text_config" in classes[model_type].sub_configs:
-        fields = {"text_config": _TEXT | fields}
+    return min(
+        types, key=lambda t: is_text and bool(_text_key(classes[t])), default=None
+    )
+
+
+def _text_key(config_class: Any) -> str | None:
+    """The field that holds its language model, if it has other parts too."""
+    names = {*config_class.sub_configs, *inspect.signature(config_class).parameters}
+    return next((key for key in TEXT_KEYS if key in names), None)
+
+
+def family_named(name: str) -> Family:
+    """One of `FAMILIES`, or an architecture.
+
+    Raises:
+        LookupError: If only a checkpoint's own code could configure it.
+    """
+    if name in FAMILIES:
+        return FAMILIES[name]
+    if known := [each for each in FAMILIES.values() if each.architecture == name]:
+        return known[0]
+    classes = _config_classes()
+    if not (model_type := (TYPES | STAND_INS).get(name) or _model_type(name, classes)):
+        raise LookupError("only a checkpoint has its configuration class")
+    fields = NEEDED.get(name, {})
+    if key := _text_key(classes[model_type]):
+        fields = {key: _TEXT | fields} | BESIDE_THE_TEXT.get(name, {})
     return Family(name, model_type, fields)

@@ -14,7 +14,7 @@ from testbed.families import absent_gpu
 from testbed.families.case import Case
 from testbed.families.contents import Share
 from testbed.families.defaults import family_named
-from testbed.families.shapes import MTP, Family
+from testbed.families.shapes import MTP, TEXT_KEYS, Family
 from testbed.sim.worker import Worker
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
@@ -35,6 +35,12 @@ ENGINE_ARGS = {
     # It needs CUDA's virtual memory. The tests of the GPU runner cover it.
     "enable_extensible_kv_cache": False,
 }
+
+
+def engine_args(family: Family) -> dict[str, Any]:
+    # Media would need a processor's files.
+    has_media = bool(family.fields.keys() & TEXT_KEYS)
+    return ENGINE_ARGS | {"language_model_only": has_media}
 
 
 def _group(rank: int, size: int) -> MagicMock:
@@ -64,8 +70,10 @@ def _build(config: Any, stage: int) -> Any:
     """Build a stage's model, which enters its layers in the configuration."""
     config.compilation_config.static_all_moe_layers = []
     rotary_embedding._ROPE_DICT.clear()
+    # Some models look at this. The default is CUDA, which the testbed cannot keep.
+    transfer = config.kv_transfer_config or SimpleNamespace(kv_buffer_device=None)
     with _on_stage(config, stage), set_default_torch_dtype(config.model_config.dtype):
-        with absent_gpu.building():
+        with absent_gpu.building(), patch.object(transfer, "kv_buffer_device", "cuda"):
             models = [initialize_model(config)]
             if config.speculative_config and parallel_state.get_pp_group().is_last_rank:
                 models.append(_build_draft(config))
@@ -128,7 +136,7 @@ class FamilyWorker(Worker):
         for name, spec in group.kv_cache_specs.items():
             whole, cache = self.model.whole[name], self.caches[name]
             place = self.rank, tp, self._tile(name, spec), self.context(group)
-            yield Share(name, spec, whole, group, cache, *place)
+            yield Share(name, spec, whole, group, cache, *place, self.replay_start)
 
     @functools.cache  # noqa: B019
     def _tile(self, name: str, spec: Any) -> int:
@@ -166,14 +174,13 @@ class FamilyModel:
 
     def __init__(self, family: Family, with_mtp: bool = False) -> None:
         self.folder = family.folder
-        self.engine_args = dict(ENGINE_ARGS)
-        if "text_config" in family.fields:
-            # Media would need a processor's files.
-            self.engine_args["language_model_only"] = True
+        self.engine_args = engine_args(family)
         args = self.engine_args | {
             "speculative_config": dict(MTP) if with_mtp else None
         }
-        self.whole = specs_of(EngineArgs(str(self.folder), **args))
+        given = EngineArgs(str(self.folder), **args)
+        self.num_layers = given.create_model_config().get_total_num_hidden_layers()
+        self.whole = specs_of(given)
 
     def adjust(self, config: Any) -> None:
         """The family's own `config.json` says it all."""

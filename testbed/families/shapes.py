@@ -11,6 +11,8 @@ from typing import Any
 from testbed.setup.cache import cached
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
+# Where a model that has other parts keeps the fields of its language model.
+TEXT_KEYS = "text_config", "language_config", "llm_config"
 
 
 @dataclass(frozen=True)

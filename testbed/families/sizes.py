@@ -17,35 +17,20 @@ from testbed.families.shapes import Family
 _RINGS = ("state_cache", "tail_cache", "raw_key_cache")
 
 
-class _Fields(dict):
-    def __getattr__(self, name):
-        if name not in self:
-            raise AttributeError(name)
-        return _Fields(self[name]) if isinstance(self[name], dict) else self[name]
-
-
-def _register_nemotron_nas():
-    """Its configuration class comes with the weights, so this stands in for it."""
-    from transformers import AutoConfig, LlamaConfig
-
-    class Config(LlamaConfig):
-        model_type = "nemotron-nas"
-
-        def __init__(self, block_configs=(), **fields):
-            super().__init__(**fields)
-            self.block_configs = [_Fields(each) for each in block_configs]
-
-    AutoConfig.register(Config.model_type, Config)
-
-
-def _answer(family, tp, dtype):
+def measure(family, tp, dtype):
     from testbed.families import model
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.kv_cache_interface import MambaSpec
 
-    args = model.ENGINE_ARGS | {"max_model_len": 2048}
-    whole = EngineArgs(str(family.folder), **args).create_model_config().hf_text_config
-    answer = {"config": json.loads(whole.to_json_string(use_diff=False))}
+    args = model.engine_args(family) | {"max_model_len": 2048}
+    config = EngineArgs(str(family.folder), **args).create_model_config()
+    answer = {
+        "config": json.loads(config.hf_text_config.to_json_string(use_diff=False))
+    }
+    if vision := getattr(config.hf_config, "vision_config", None):
+        key = "deepstack_visual_indexes"
+        answer["config"]["vision_config"] = {key: getattr(vision, key, None)}
+    answer["config"]["architectures"] = [family.architecture]
     args |= {"tensor_parallel_size": tp, "kv_cache_dtype": dtype}
     try:
         specs = model.specs_of(EngineArgs(str(family.folder), **args))
@@ -55,7 +40,7 @@ def _answer(family, tp, dtype):
     for name, spec in specs.items():
         if not isinstance(spec, MambaSpec) and not name.endswith(_RINGS):
             size = tp * spec.real_page_size_bytes / spec.block_size
-            layers[re.search(r"\d+", name)[0]] += size
+            layers[re.search(r"\b\d+", name)[0]] += size
     return answer | {"layers": layers}
 
 
@@ -68,10 +53,9 @@ def main():
     from testbed.families import trial
 
     trial.prepare()
-    _register_nemotron_nas()
     for line in sys.stdin:
         family, tp, dtype = json.loads(line)
-        print(json.dumps(_answer(Family(*family), tp, dtype)), file=answers, flush=True)
+        print(json.dumps(measure(Family(*family), tp, dtype)), file=answers, flush=True)
 
 
 if __name__ == "__main__":

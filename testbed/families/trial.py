@@ -12,9 +12,12 @@ from unittest.mock import Mock
 from msgspec import msgpack
 
 import stagewise_testbed
+from testbed.families import sizes
 from testbed.families.case import Case, Outcome
+from testbed.families.defaults import family_named, register_nemotron_nas
 from testbed.families.model import FamilyModel, model_of
 from testbed.families.shapes import FAMILIES
+from testbed.layout import Layout
 from testbed.sim import model as toy
 from testbed.sim.engine import Reply, SimEngine, run_until
 from testbed.sim.pair import Pair, new_prompt
@@ -53,6 +56,7 @@ class _Errors(logging.Handler):
 def prepare() -> None:
     """Once in a process: the caches are in host memory, and NIXL must be told so."""
     stagewise_testbed.calm_nixl()
+    register_nemotron_nas()
     host = Mock(wraps=current_platform, device_type="cpu", discover_numa_topology=list)
     base_worker.current_platform = base_scheduler.current_platform = host
     llama = FamilyModel(FAMILIES["Llama 3 70B"])
@@ -82,12 +86,12 @@ def _options(case: Case, side: str) -> dict[str, Any]:
 
 
 def _layout(case: Case, side: str) -> str:
-    sizes, _, partition = getattr(case, side).partition(":")
+    grid, _, partition = getattr(case, side).partition(":")
     if not partition:
-        return str(sizes)
+        return str(grid)
     given = sum(int(count) for count in partition.split(",") if count != "*")
-    rest = FAMILIES[case.family].layers - given
-    return f"{sizes}:{partition.replace('*', str(rest))}"
+    rest = model_of(case).num_layers - given
+    return f"{grid}:{partition.replace('*', str(rest))}"
 
 
 def _start(new: Callable[..., SimEngine], case: Case, side: str, **more: Any) -> Any:
@@ -171,11 +175,17 @@ def _described(case: Case, folder: str) -> Outcome:
     return Outcome("works", json.dumps([handshake, sorted(scopes)]))
 
 
+def _sized(case: Case, _: str) -> Outcome:
+    family, tp = family_named(case.family), Layout.parse(case.decode).tp
+    return Outcome("works", json.dumps(sizes.measure(family, tp, "auto")))
+
+
 def run(case: Case) -> Outcome:
     random.seed(repr(case))
     with contextlib.ExitStack() as stack:
         try:
-            if trial := {"store": _stored, "describe": _described}.get(case.mode):
+            trials = {"store": _stored, "describe": _described, "sizes": _sized}
+            if trial := trials.get(case.mode):
                 return trial(case, stack.enter_context(tempfile.TemporaryDirectory()))
             return _paired(case)
         except _Ended as end:

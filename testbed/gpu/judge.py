@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from testbed import models
+from testbed import models, mtp
 
 Ask = Callable[[list[int]], dict]
 _BLOCK = 16
@@ -23,7 +23,7 @@ _loading = threading.Lock()
 class Judge:
     def __init__(self, kind: str, dtype: str, lengths: Sequence[int]) -> None:
         with _loading:
-            self.model = models.generated(kind)
+            self.model = mtp.generated() if kind == "mtp" else models.generated(kind)
             self._truth = models.reference(self.model)
         for weights in self._truth.parameters():
             weights.data = weights.data.to(getattr(torch, dtype)).float()

@@ -5,12 +5,14 @@ import functools
 import itertools
 import re
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
+from testbed import mtp
 from testbed.engines.servers import Engine, wait_until
 from testbed.gpu import ONE_GPU
 from testbed.gpu.judge import Judge
@@ -31,6 +33,13 @@ _ARGS = (
 _ONE_GPU_ARGS = ("--distributed-executor-backend=mp", "--disable-custom-all-reduce")
 _ONE_GPU_ENV = {ONE_GPU: "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
 _TRITON = "--attention-backend=TRITON_ATTN"
+# So that a push has many chunks to stream.
+_SMALL_STEPS = "--max-num-batched-tokens=512"
+# The default kernels for these need FlashInfer and CUTLASS, which are not installed.
+_GDN = "--gdn-prefill-backend=triton"
+_FLASH_3 = "--attention-config.flash_attn_version=3"
+# A small model's prefill is over before a decode leg that left with it has arrived.
+_LEAD_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Trial:
     dtype: str = "bfloat16"
     tolerance: float = 0.2
     env: dict[str, str] = field(default_factory=dict)
+    args: Sequence[str] = ()
 
 
 TRIALS = {
@@ -54,10 +64,13 @@ TRIALS = {
         "push",
         ["1x1", f"1x2:2,4 --block-size=48 {_TRITON}", "2x1 --block-size=32"],
         env={"VLLM_PP_TRANSPORT": "nccl"},
+        args=[_SMALL_STEPS],
     ),
     "mamba": Trial("pull", ["1x1", "1x2"], "nemotron-h"),
     "mla": Trial("pull", ["1x1", "1x2"], "mla"),
     "window": Trial("push", ["1x1", "1x2 --block-size=32"], "gemma2"),
+    "gdn": Trial("push", ["1x2", "2x1"], "qwen3.5", args=[_SMALL_STEPS, _GDN]),
+    "mtp": Trial("pull", ["1x2", "1x2:3,1"], "mtp", args=mtp.ARGS),
     "store": Trial("store", ["1x2", "2x1"]),
     "float32-tcp": Trial(
         "pull",
@@ -68,7 +81,8 @@ TRIALS = {
     ),
     "fp8": Trial(
         "pull",
-        ["1x1 --kv-cache-dtype=fp8", f"1x1 --kv-cache-dtype=fp8 {_TRITON}"],
+        [f"1x1 {_FLASH_3}", f"1x1 {_TRITON}"],
+        args=["--kv-cache-dtype=fp8"],
         tolerance=1.0,
     ),
 }
@@ -85,7 +99,13 @@ def _start(trial: Trial, text: str, judge: Judge, logs: Path, args, env) -> Engi
     how = {"connector": reuse.AIBRIX} if is_store else {"mode": trial.mode}
     model = judge.model._replace(engine_args=())  # Those are for a CPU.
     return Engine(
-        model, layout, logs, runner="cuda", args=[*own, *args], env=env, **how
+        model,
+        layout,
+        logs,
+        runner="cuda",
+        args=[*own, *trial.args, *args],
+        env=env,
+        **how,
     )
 
 
@@ -97,7 +117,7 @@ def _describe(engine: Engine) -> str:
         *sorted(backends),
         f"blocks of {engine.samples('cache_config_info')[0].labels['block_size']}",
         "CUDA graphs" if "Graph capturing finished" in log else "eager",
-        *(["torch.compile"] if "torch.compile took" in log else []),
+        *(["torch.compile"] if "Starting torch.compile" in log else []),
         *{f"stages by {how}" for how in re.findall(r"PP transport: (.*?) \(", log)},
     ]
     return f"{engine.name} ({', '.join(facts)})"
@@ -114,6 +134,26 @@ def _transfers(judge: Judge, engines: list[Engine]) -> Iterator[tuple[str, float
         yield f"{producer.name} to {consumer.name}, {tokens} tokens received", error
 
 
+def _streams(judge: Judge, engines: list[Engine]) -> Iterator[tuple[str, float]]:
+    """Each engine pushes to the next while it still computes."""
+    tokens = 2 * sum(len(prompt) - 1 for prompt in judge.prompts)
+    for producer, consumer in zip(engines, [*engines[1:], engines[0]]):
+        name, first = uuid.uuid4().hex, judge.prompts[0]
+        params = pairs.prefill(producer, first, name)
+        consumer.complete(first, params, request_id=name)
+        where = producer, consumer, pairs.address(params)
+        both = functools.partial(pairs.at_once, *where, lead=_LEAD_SECONDS)
+        with pairs.receiving(consumer, tokens):
+            error = judge.worst(lambda prompt, both=both: both(prompt, **pairs.fresh()))
+        pairs.assert_released(producer)
+        writes = producer.counter("nixl_early_writes")
+        yield (
+            f"{producer.name} streams to {consumer.name}, {writes:.0f} early writes",
+            error,
+        )
+        assert writes, "nothing was streamed"
+
+
 def _reuses(judge: Judge, engines: list[Engine]) -> Iterator[tuple[str, float]]:
     writer, reader = engines
     before = writer.counter("aibrix_chunks_stored")
@@ -125,6 +165,9 @@ def _reuses(judge: Judge, engines: list[Engine]) -> Iterator[tuple[str, float]]:
         error = judge.worst(reader.complete)
     assert not writer.counter("aibrix_errors") + reader.counter("aibrix_errors")
     yield f"{reader.name} reads, {tokens} tokens received", error
+
+
+_EXCHANGES = {"pull": [_transfers], "push": [_transfers, _streams], "store": [_reuses]}
 
 
 def run(
@@ -146,10 +189,17 @@ def run(
             assert "--enforce-eager" in args or "CUDA graphs" in _describe(engine)
 
         errors = []
-        exchanges = _reuses if trial.mode == "store" else _transfers
-        for what, error in exchanges(judge, engines):
+        exchanges = (each(judge, engines) for each in _EXCHANGES[trial.mode])
+        for what, error in itertools.chain.from_iterable(exchanges):
             errors.append(error)
             yield f"{what}: off by {error:.4f}"
+        if trial.kind == "mtp":
+            drafted, accepted = (
+                sum(each.counter(f"spec_decode_num_{what}_tokens") for each in engines)
+                for what in ("draft", "accepted")
+            )
+            yield f"{accepted:.0f} of {drafted:.0f} draft tokens were accepted"
+            assert accepted, "the draft never guessed right"
         control = judge.error_of_a_wrong_block(engines[0].complete)
         yield f"a wrong block would be off by {control:.4f}; limit {trial.tolerance}"
         assert all(error < trial.tolerance for error in errors), "wrong answers"

@@ -1,8 +1,10 @@
 """vLLM's GPU worker, for a GPU and cores that it shares with other workers."""
 
+import inspect
 import os
 
 import torch
+from torch.fx.passes import split_module
 
 from stagewise_testbed import calm_nixl
 from testbed.gpu import ONE_GPU
@@ -16,9 +18,19 @@ def _own_memory_info(device: torch.types.Device = None) -> tuple[int, int]:
     return total - torch.accelerator.memory_reserved(device), total
 
 
+def _suit_an_older_torch() -> None:
+    """The torch of a bundle's machine may lack one option that vLLM compiles with."""
+    split = split_module.split_module
+    if "tuple_return" not in inspect.signature(split).parameters:
+        split_module.split_module = lambda *args, tuple_return=None, **options: split(
+            *args, **options
+        )
+
+
 class SharingWorker(Worker):
     def init_device(self) -> None:
         calm_nixl()
+        _suit_an_older_torch()
         # vLLM sizes its cache by how the free memory changes while it starts.
         torch.accelerator.get_memory_info = _own_memory_info
         if os.environ.get(ONE_GPU):

@@ -1,6 +1,7 @@
 """Sends requests through a prefill and a decode engine, and judges the answers."""
 
 import contextlib
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,10 +41,14 @@ def address(params):
     return {key: params[key] for key in known} | fixed
 
 
-def at_once(producer, consumer, address, prompt, told=None, name=None, **more):
-    """Both legs of a push together. The consumer may be told another prompt."""
+def at_once(producer, consumer, address, prompt, told=None, name=None, lead=0, **more):
+    """Both legs of a push together. The consumer may be told another prompt.
+
+    Its leg leaves `lead` seconds before the producer's.
+    """
     name, leg = name or uuid.uuid4().hex, {"do_remote_decode": True}
     with ThreadPoolExecutor(1) as pool:
+        pool.submit(time.sleep, lead)
         prefilled = pool.submit(producer.complete, prompt, leg, 1, name, **more)
         reply = consumer.complete(told or prompt, address, request_id=name, **more)
         prefilled.result()

@@ -6,10 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from stagewise.check.models.model import ARCHITECTURES
 from stagewise.maintain import sdist
 from stagewise.series import release_numbers, supported_versions
-from testbed.maintain import architectures, flags
+from testbed.maintain import flags
 from testbed.setup import provision, sandbox
 from testbed.setup.cache import CHECKOUT, VLLM_VERSION, SetupError, progress
 
@@ -36,10 +35,8 @@ def add():
     for file in (file for pattern in _TAGGED for file in CHECKOUT.glob(pattern)):
         file.write_text(file.read_text().replace(f":v{older[-1]}", f":v{VLLM_VERSION}"))
     table = CHECKOUT / f"tools/stagewise/check/flags/{VLLM_VERSION}.txt"
-    for module, file in (flags, table), (architectures, ARCHITECTURES):
-        command = ["python", "-m", module.__name__, file]
-        if sandbox.run(command, provision.stock_tree(), triton=module is architectures):
-            raise SetupError("the testbed cannot run this release, as shown above.")
+    if sandbox.run(["python", "-m", flags.__name__, table], provision.stock_tree()):
+        raise SetupError("the testbed cannot run this release, as shown above.")
     progress(f"Done. `git status` shows what vLLM {VLLM_VERSION} has changed here.")
 
 

@@ -141,6 +141,7 @@ class SimEngine:
         async_scheduling=False,
         drafts=0,
         dcp=1,
+        pcp=1,
         prepare=None,
         port=None,
         engine_id=None,
@@ -165,6 +166,8 @@ class SimEngine:
             async_scheduling: The default on a GPU; the CPU platform turns it off.
             drafts: How many tokens a step guesses. It needs `async_scheduling`.
             dcp: The decode context parallel size, which the CPU platform refuses.
+            pcp: The prefill context parallel size. Its ranks each compute all the KV
+                that they keep, where real ones gather it from each other.
             prepare: Called with each worker, where a real one loads the model.
             port: The side channel's.
             engine_id: The connector's, if it is not to be random.
@@ -215,6 +218,8 @@ class SimEngine:
             config.scheduler_config.async_scheduling = async_scheduling
             if dcp > 1:
                 config.parallel_config.decode_context_parallel_size = dcp
+            config.parallel_config.prefill_context_parallel_size = pcp
+            config.parallel_config.world_size *= pcp
             if drafts:
                 config.speculative_config = _drafting(config, drafts)
             model.adjust(config)

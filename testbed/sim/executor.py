@@ -16,6 +16,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 class _Sequence:
     tokens: list
     block_ids: list
+    replay_start: int
     corrupt: bool = False
 
 
@@ -38,19 +39,20 @@ class SimExecutor(Executor):
     def _init_executor(self):
         tp = self.parallel_config.tensor_parallel_size
         pp = self.parallel_config.pipeline_parallel_size
+        width = tp * self.parallel_config.prefill_context_parallel_size
         new = self.model.worker_class
         self.workers = [
-            new(self.vllm_config, self.model, self.memory[stage], stage, rank)
-            for stage, rank in itertools.product(range(pp), range(tp))
+            new(self.vllm_config, self.model, self.memory[stage], stage, place)
+            for stage, place in itertools.product(range(pp), range(width))
         ]
         for worker in self.workers if self._prepare else ():
             self._prepare(worker)
-        self._pipelines = [groups.Pipeline(pp) for _ in range(tp)]
+        self._pipelines = [groups.Pipeline(pp) for _ in range(width)]
         self.first_computed = {}
         self._sequences = {}
 
     def _call(self, worker, method, args):
-        with groups.acting_for(worker, self._pipelines[worker.rank]):
+        with groups.acting_for(worker, self._pipelines[worker.place]):
             if callable(method):
                 return method(worker, *args)
             return getattr(worker, method)(*args)
@@ -105,7 +107,9 @@ class SimExecutor(Executor):
         computed = {}
         for new in step.scheduled_new_reqs:
             block_ids = [list(ids) for ids in new.block_ids]
-            self._sequences[new.req_id] = _Sequence([*new.prefill_token_ids], block_ids)
+            self._sequences[new.req_id] = _Sequence(
+                [*new.prefill_token_ids], block_ids, new.replay_start
+            )
             computed[new.req_id] = new.num_computed_tokens
         running = step.scheduled_cached_reqs
         for req_id, new_ids in zip(running.req_ids, running.new_block_ids):
@@ -130,6 +134,7 @@ class SimExecutor(Executor):
         rejected = [toy.WRONG_TOKEN] * (num_drafts - len(accepted))
         hashes = toy.prefix_hashes([*tokens, *accepted, *rejected][: computed + count])
         for worker in self.workers:
+            worker.replay_start = sequence.replay_start
             sequence.corrupt |= not worker.forward(sequence.block_ids, hashes, computed)
             for group, requests in (checkpoints or {}).items():
                 if req_id in requests:

@@ -33,7 +33,7 @@ def _waiting():
 
 
 class _Group:
-    """The TP or the PP group of whichever worker this thread is acting for."""
+    """The TP, PP or PCP group of whichever worker this thread is acting for."""
 
     def __init__(self, name):
         self._name = name
@@ -61,9 +61,8 @@ class Pipeline:
 def installed():
     """A context in which vLLM finds these groups."""
     alone = SimpleNamespace(rank_in_group=0, world_size=1)
-    return patch.multiple(
-        parallel_state, _TP=_Group("tp"), _PP=_Group("pp"), _PCP=alone, _DCP=alone
-    )
+    groups = {f"_{name.upper()}": _Group(name) for name in ("tp", "pp", "pcp")}
+    return patch.multiple(parallel_state, _DCP=alone, **groups)
 
 
 @contextlib.contextmanager
@@ -71,6 +70,9 @@ def acting_for(worker, pipeline):
     sizes = worker.vllm_config.parallel_config
     _current.tp = SimpleNamespace(
         rank_in_group=worker.rank, world_size=sizes.tensor_parallel_size
+    )
+    _current.pcp = SimpleNamespace(
+        rank_in_group=worker.pcp_rank, world_size=sizes.prefill_context_parallel_size
     )
     _current.pp = SimpleNamespace(
         rank_in_group=worker.stage,

@@ -36,16 +36,23 @@ class Worker:
     """Its public methods are the calls that the engine core and executor make.
 
     Attributes:
+        place: Its number within its stage. Without PCP, that is its TP `rank`.
         lagging: While set, the worker falls behind: it puts off its connector work.
+        replay_start: That of the request that it is computing.
     """
+
+    replay_start = 0
 
     get_supported_kv_cache_layouts = WorkerBase.get_supported_kv_cache_layouts
     set_kv_cache_layout = WorkerBase.set_kv_cache_layout
 
-    def __init__(self, config, model, memory, stage, rank):
-        self.model, self.memory, self.stage, self.rank = model, memory, stage, rank
+    def __init__(self, config, model, memory, stage, place):
+        self.model, self.memory, self.stage, self.place = model, memory, stage, place
+        sizes = config.parallel_config
+        tp, pcp = sizes.tensor_parallel_size, sizes.prefill_context_parallel_size
+        self.pcp_rank, self.rank = divmod(place, tp)
         self.lagging, self._backlog, self.connector = False, [], None
-        self.index = stage * config.parallel_config.tensor_parallel_size + rank
+        self.index = stage * pcp * tp + place
         self.vllm_config = own = copy.copy(config)
         own.cache_config = copy.copy(config.cache_config)
         own.parallel_config = copy.copy(config.parallel_config)
@@ -146,7 +153,7 @@ class Worker:
 
     def get_kv_connector_handshake_metadata(self):
         metadata = self.connector.get_handshake_metadata()
-        return None if metadata is None else {(self.stage, self.rank): metadata}
+        return None if metadata is None else {(self.stage, self.place): metadata}
 
     def discard_kv_caches(self):
         self.connector.unregister_kv_caches()
@@ -169,7 +176,7 @@ class Worker:
         size = sizes.decode_context_parallel_size
         if size == 1 or not group.dcp_sharded:
             return Context()
-        return Context(size, self.rank, sizes.cp_kv_cache_interleave_size)
+        return Context(size, self.place, sizes.cp_kv_cache_interleave_size)
 
     def forward(self, block_ids, hashes, computed):
         """Run this rank's layers. Returns whether all the KV they read was right."""

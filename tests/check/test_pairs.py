@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from stagewise.check.models import census
 from testbed.setup.cache import CHECKOUT
 
 LLAMA = {
@@ -171,6 +172,10 @@ def test_unsupported_pairs(check, config, prefill, decode, release, says):
         ({"model_type": "clip"}, [], "model type 'clip'"),
         (like(None, 32), [], "no model_type"),
         (LLAMA | {"architectures": ["LlamaModel"]}, [], "'LlamaModel'"),
+        ({"architectures": ["X"]}, [], "no model_type"),
+        (LLAMA | {"architectures": ["InternVLChatModel"]}, [], "able to build"),
+        (LLAMA | {"architectures": ["InternVLChatModel"]}, ["--vllm=0.35.0"], "build"),
+        ({"architectures": ["OrionForCausalLM"], "model_type": "orion"}, [], "layers"),
         (LLAMA, ["--kv-cache-dtype=nvfp4"], "dtype nvfp4"),
         (GEMMA_4, ["--vllm=0.10.2"], "newer than that release"),
     ],
@@ -285,3 +290,69 @@ def test_a_model_around_llama(check, name, decode, verdict):
         "text_config": LLAMA,
     }
     assert check(config, "1x1", decode)[1]["verdict"] == verdict
+
+
+def of(architecture, config):
+    return config | {"architectures": [architecture]}
+
+
+QWEN3_VL = {
+    "architectures": ["Qwen3VLForConditionalGeneration"],
+    "text_config": like("qwen3_vl_text", 36),
+    "vision_config": {"deepstack_visual_indexes": [8, 16, 24]},
+}
+DEEPSEEK_V41 = {
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "text_config": like(
+        "deepseek_v41",
+        40,
+        num_key_value_heads=1,
+        compress_ratios=[0, 0] + [2] * 18 + [1] * 20,
+        kv_source_layer_ids=[2, 8, 14, 20],
+    ),
+}
+STEP_5 = of("Step5ForCausalLM", like("step5", 48))
+STARCODER = {"model_type": "gpt_bigcode", "n_layer": 40, "n_embd": 6144, "n_head": 48}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Qwen3VLForConditionalGeneration", "Ministral3ForCausalLM"),
+        *("GraniteMoeHybridForCausalLM", "FalconH1ForCausalLM", "Lfm2ForCausalLM"),
+        *("Step3p5ForCausalLM", "HunYuanMoEV1ForCausalLM"),
+    ],
+)
+def test_the_census_makes_a_model_known(check, name):
+    config = of(name, like(census.rows()[name].model_type, 8))
+    status, report = check(config, "1x2", "2x3")
+    assert status == 0 and report["bytes_per_token"] == 8 * 8 * 256 * 2
+    assert check(config, "1x2", "2x3", "--vllm=0.35.0")[1]["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("config", "decode", "says"),
+    [
+        (QWEN3_VL, "1x2:2,34", "Layers 0 to 2 receive an image's features"),
+        (DEEPSEEK_V41, "1x3", "Layers 8 to 13 share KV"),
+    ],
+)
+def test_other_layers_that_need_one_stage(check, config, decode, says):
+    status, report = check(config, "1x1", decode)
+    assert status == 1 and says in report["reason"]
+    assert check(config, "1x1", report["reason"].split()[-1].rstrip("."))[0] == 0
+
+
+def test_a_model_whose_sizes_are_not_known(check):
+    status, report = check(STEP_5, "2x2", "2x3")
+    assert status == 0 and report["bytes_per_token"] is None
+    assert check(STEP_5, "2x2", "2x3", "--gpu-memory=80")[1]["verdict"] == "unknown"
+    assert "Use one on both sides" in check(STEP_5, "1x2", "2x3")[1]["reason"]
+    wide = STEP_5 | {"num_attention_heads": 48}
+    assert "KV heads" in check(wide, "3x1", "3x1")[1]["reason"]
+
+
+def test_other_names_for_the_heads(check):
+    config = STARCODER | {"multi_query": True}
+    assert check(config, "1x1", "1x2")[1]["bytes_per_token"] == 40 * 256 * 2
+    assert "(n_head)" in check(config, "1x1", "32x1")[1]["reason"]

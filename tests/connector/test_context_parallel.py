@@ -1,8 +1,9 @@
-"""Decode context parallelism (DCP), on either side, together with stages."""
+"""Decode and prefill context parallelism (DCP and PCP), together with stages."""
 
 import pytest
 
-from testbed.sim.model import BLOCK_SIZE, Model
+from testbed.sim.engine import run_until
+from testbed.sim.model import BLOCK_SIZE, Model, answer
 from testbed.sim.pair import new_prompt
 
 modes = pytest.mark.parametrize("mode", ["pull", "push"])
@@ -29,6 +30,35 @@ def serve(engines):
 def test_mla(pair, prefill, dcp, decode, decode_dcp, mode):
     sides = {"dcp": dcp, "role": "kv_producer"}, {"dcp": decode_dcp}
     serve(pair(prefill, decode, *sides, model=MLA, mode=mode))
+
+
+@modes
+@pytest.mark.parametrize(
+    ("prefill", "dcp", "decode", "decode_dcp"),
+    [
+        ("1x2", 1, "1x3", 1),
+        ("2x2", 1, "1x3", 1),
+        ("1x3", 1, "2x2", 1),
+        ("1x2", 2, "1x3", 1),
+        ("1x2", 2, "2x3", 1),
+        ("1x3", 2, "2x2", 2),
+    ],
+)
+def test_prefill_context_parallelism(pair, prefill, dcp, decode, decode_dcp, mode):
+    """Two PCP ranks each keep all of the KV, or with DCP half of it."""
+    sides = {"pcp": 2, "dcp": dcp, "role": "kv_producer"}, {"dcp": decode_dcp}
+    serve(pair(prefill, decode, *sides, model=MLA, mode=mode))
+
+
+@modes
+def test_a_decode_leg_that_reaches_a_pcp_engine_is_computed(pair, mode, vllm_log):
+    wrong_way = {"pcp": 2, "role": "kv_producer"}
+    engines = pair("1x2", "1x2", d=wrong_way, model=MLA, mode=mode)
+    prefilled = engines.prefill(prompt := new_prompt(150))
+    reply = engines.consumer.submit(prompt, prefilled.params)
+    run_until(lambda: reply.finish_reason, engines.producer, engines.consumer)
+    assert reply.tokens == answer(prompt, len(reply.tokens)) != []
+    assert "Send those to a decoder" in vllm_log.text
 
 
 @modes

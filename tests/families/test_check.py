@@ -11,40 +11,16 @@ import pytest
 
 from stagewise.check.models import caches
 from stagewise.check.models.dtypes import DTYPES, ITEM_BYTES
-from stagewise.check.models.model import ARCHITECTURES, read_model
+from stagewise.check.models.model import read_model
 from stagewise.check.models.pair import Layout, plan_pair
+from testbed.families.needs import NEEDED
 from testbed.families.shapes import FAMILIES, Family
-from testbed.maintain import architectures
 from testbed.setup import sandbox
 from testbed.setup.cache import CHECKOUT
 from vllm.config.cache import CacheDType
 
 _SMALL = {"num_hidden_layers": 4}
 _MLA = _SMALL | {"n_routed_experts": 16}
-_MINIMAX_M2 = _SMALL | {"rotary_dim": 64, "scoring_func": "sigmoid"}
-_DEEPSEEK_V2 = _MLA | {
-    "n_group": 1,
-    "topk_group": 1,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 1408,
-}
-_BLOCKS = [
-    {
-        "attention": {"no_op": not group, "n_heads_in_group": group},
-        "ffn": {"no_op": False, "ffn_mult": 1.0},
-    }
-    for group in (8, None, 16, 8)
-]
-_MIMO = _SMALL | {
-    "hybrid_layer_pattern": [0, 1, 1, 0],
-    "swa_num_attention_heads": 64,
-    "swa_num_key_value_heads": 8,
-    "swa_head_dim": 192,
-    "swa_v_head_dim": 128,
-    "sliding_window_size": 128,
-    "layernorm_epsilon": 1e-5,
-    "moe_layer_freq": [0] * 4,
-}
 _PLAIN = {
     "llama4_text": "Llama4",
     "mistral": "Mistral",
@@ -62,18 +38,22 @@ _PLAIN = {
     "qwen3_next": "Qwen3Next",
     "qwen3_5_text": "Qwen3_5",
 }
+
+
+def _needing(name, model_type, **more):
+    return Family(name, model_type, NEEDED[name] | more)
+
+
 MODELS = {
     **FAMILIES,
     **{key: Family(f"{name}ForCausalLM", key, _SMALL) for key, name in _PLAIN.items()},
-    "glm4_moe": Family("Glm4MoeForCausalLM", "glm4_moe", _MLA | {"head_dim": 128}),
-    "minimax_m2": Family("MiniMaxM2ForCausalLM", "minimax_m2", _MINIMAX_M2),
-    "deepseek_v2": Family("DeepseekV2ForCausalLM", "deepseek_v2", _DEEPSEEK_V2),
+    "glm4_moe": _needing("Glm4MoeForCausalLM", "glm4_moe", n_routed_experts=16),
+    "minimax_m2": _needing("MiniMaxM2ForCausalLM", "minimax_m2"),
+    "deepseek_v2": _needing("DeepseekV2ForCausalLM", "deepseek_v2"),
     "kimi_k2": Family("DeepseekV3ForCausalLM", "kimi_k2", _MLA),
     "shared indexers": replace(FAMILIES["GLM-5"], fields={"index_topk_freq": 4}),
-    "MiMo V2 Flash": Family("MiMoV2FlashForCausalLM", "mimo_v2_flash", _MIMO),
-    "Nemotron Super": Family(
-        "DeciLMForCausalLM", "nemotron-nas", _SMALL | {"block_configs": _BLOCKS}
-    ),
+    "MiMo V2 Flash": _needing("MiMoV2FlashForCausalLM", "mimo_v2_flash"),
+    "Nemotron Super": _needing("DeciLMForCausalLM", "nemotron-nas"),
 }
 
 
@@ -99,14 +79,6 @@ def test_every_dtype_of_vllm_is_accepted():
     assert set(DTYPES) == {*get_args(CacheDType), "float32"}
 
 
-@pytest.mark.slow
-def test_the_list_of_architectures(tmp_path):
-    """`make release` writes it."""
-    command = [sys.executable, "-m", architectures.__name__, file := tmp_path / "list"]
-    subprocess.run(command, env=sandbox.with_triton(dict(os.environ)), check=True)
-    assert ARCHITECTURES.read_text() == file.read_text()
-
-
 def test_every_known_type_is_compared():
     assert {family.model_type for family in MODELS.values()} == caches.KNOWN.keys()
 
@@ -122,7 +94,7 @@ def test_against_the_class(build, tmp_path, name, tp, dtype):
     real = build(MODELS[name], tp, dtype)
     (tmp_path / "config.json").write_text(json.dumps(real["config"]))
     model = read_model(str(tmp_path))
-    assert model.why_unknown is None
+    assert model.why_unknown() is None
     count, item_bytes = len(model.layers), ITEM_BYTES[dtype]
     arguments = CHECKOUT, False, model, Layout(1, 1), Layout(tp, 1), item_bytes
     if "error" in real:

@@ -5,6 +5,7 @@ import string
 from dataclasses import asdict
 from typing import Any
 
+from stagewise.check.models import census
 from stagewise.check.models.caches import AFTER_0_10
 from stagewise.check.models.capacity import GIB, RESERVE, USABLE, Stages, estimate
 from stagewise.check.models.dtypes import ITEM_BYTES
@@ -14,7 +15,7 @@ from stagewise.check.models.weights import read_weights
 from stagewise.check.release import Release
 from stagewise.display import table
 from stagewise.errors import StagewiseError
-from stagewise.series import default_home, load_series
+from stagewise.series import default_home, load_series, supported_versions
 
 # By release, the variables without which NIXL refuses a model with Mamba state.
 _STATE_NEEDS = {"0.35.0": ["VLLM_SSM_CONV_STATE_LAYOUT=DS"]}
@@ -37,11 +38,13 @@ def check_pair(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
     }
     model, item_bytes = read_model(args.model), ITEM_BYTES.get(args.kv_cache_dtype, 0)
     document: dict[str, Any] = {"vllm": version, "supported": False, "reason": None}
-    reason = model.why_unknown
+    reason = model.why_unknown(is_newest=version == supported_versions(home)[-1])
     if not reason and release.is_old and model.config.model_type in AFTER_0_10:
         reason = "This model type is newer than that release."
     if not reason and not item_bytes:
         reason = f"No test has moved pages of the dtype {args.kv_cache_dtype}."
+    if not reason and args.gpu_memory and not model.is_sized:
+        reason = "The size of its KV, and so what fits, cannot be told from its files."
     if reason:
         text = (
             f"Unknown on patched vLLM {version}. {reason} Start both engines, and run "
@@ -56,6 +59,16 @@ def check_pair(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
     except ValueError as error:
         text = f"Not supported on patched vLLM {version}. {error}"
         return 1, document | {"verdict": "unsupported", "reason": str(error)}, text
+
+    only = " vLLM allows this model only a pull." * model.has_limit(census.PULL_ONLY)
+    if not model.is_sized:
+        text = (
+            f"Supported on patched vLLM {version}.{only} The size of its KV cannot be "
+            "told from its config.json, so there is no estimate of memory or time."
+        )
+        document |= {"supported": True, "verdict": "supported", "needs": []}
+        unknown = "advice", "bytes_per_token", "capacity", "seconds_per_10000_tokens"
+        return 0, document | dict.fromkeys(unknown) | {"reads": []}, text
 
     capacities: dict[str, Any] = {}
     on_memory = ["Add --gpu-memory to see whether the weights fit."]
@@ -73,7 +86,7 @@ def check_pair(args: argparse.Namespace) -> tuple[int, dict[str, Any], str]:
         return 1, document | {"verdict": "unsupported", "reason": reason}, text
 
     total = sum(read.bytes_per_token for read in reads)
-    lines = [f"Supported on patched vLLM {version}. The stage of each layer:", ""]
+    lines = [f"Supported on patched vLLM {version}.{only} The stage of each layer:", ""]
     digits = string.digits + string.ascii_lowercase
     for name, layout in sides.items():
         stages = layout.stages(len(model.layers))

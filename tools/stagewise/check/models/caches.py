@@ -1,6 +1,7 @@
-"""What an attention layer keeps for each token, for each type of model that is known.
+"""What an attention layer keeps for each token.
 
-`tests/families/test_check.py` compares each type with vLLM's own class.
+`tests/families/test_check.py` compares each type in `KNOWN` with vLLM's own class. The
+census finds the other types that are `plain`.
 """
 
 from collections.abc import Callable
@@ -34,18 +35,27 @@ class Cache:
         return max(self.heads, tp) * (item_bytes == 1 and self.fp8_bytes or size)
 
 
+def kv_heads(config: Config) -> int:
+    """By any of the names that models give it. MLA's latent vector counts as one."""
+    is_one = config.get("multi_query") and not config.get("new_decoder_architecture")
+    if is_one or config.get("kv_lora_rank"):
+        return 1
+    keys = ["num_key_value_heads", "num_kv_heads", "num_attention_groups"]
+    keys += ["multi_query_group_num"] * bool(config.get("multi_query_attention"))
+    return config.number(*keys, default=config.number("num_attention_heads", "n_head"))
+
+
 def plain(config: Config, layer: int = 0) -> list[Cache]:
     """Keys and values by head, or MLA's latent vector."""
     if config.get("kv_lora_rank"):
         rope = config.get("qk_rope_head_dim") and config.number("qk_rope_head_dim")
         return [Cache(1, config.number("kv_lora_rank") + (rope or 0))]
     heads = config.number("num_attention_heads", "n_head")
-    kv_heads = config.number("num_key_value_heads", default=heads)
-    if config.get("head_dim") or config.get("attention_head_dim"):
-        size = config.number("head_dim", "attention_head_dim")
+    if any(map(config.get, sizes := ("head_dim", "attention_head_dim", "kv_channels"))):
+        size = config.number(*sizes)
     else:
-        size = config.number("hidden_size", "n_embd") // heads
-    return [Cache(kv_heads, size + config.number("v_head_dim", default=size))]
+        size = config.number("hidden_size", "n_embd", "n_embed") // heads
+    return [Cache(kv_heads(config), size + config.number("v_head_dim", default=size))]
 
 
 def _sparse_latent(config: Config) -> Cache:

@@ -1,21 +1,23 @@
 """What a model's `config.json` says about its layers."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
 
-from stagewise.check.models import caches
+from stagewise.check.models import caches, census
 from stagewise.check.models.caches import Cache
 from stagewise.check.models.model_config import Config, read_config
+from stagewise.check.models.ties import Tie, ties_of
 
-ARCHITECTURES = Path(__file__).with_name("architectures.txt")
 MAX_LAYERS = 10_000
 ATTENTION, STATE, NOTHING = "attention", "state", "none"
 _PATTERN = {"*": ATTENTION, "M": STATE}
 _ONLY_STATE = {"mamba", "mamba2", "falcon_mamba"}
+# vLLM makes two layers of each of theirs, and partitions count both.
+_MLP_APART = {"cosmos3_edge_text"}
 _ONLY_PACKED = {"deepseek_v4", "glm5_next_text", "qwen4_exp_text"}
 _SPLIT = (
     "num_attention_heads",
+    "n_head",
     "linear_num_key_heads",
     "linear_num_heads",
     "mamba_num_heads",
@@ -37,19 +39,51 @@ class Model:
     config: Config
     layers: list[str]
 
-    @property
-    def why_unknown(self) -> str | None:
-        """Why its caches cannot be told from its `config.json`, if they cannot."""
+    def why_unknown(self, is_newest: bool = True) -> str | None:
+        """Why no test speaks for this model, if none does.
+
+        The census is of the newest release. For older ones, only `caches.KNOWN` counts.
+        """
         if not (model_type := self.config.model_type):
             return "Its config.json names no model_type."
-        if model_type not in caches.KNOWN:
+        row = self._row
+        # A checkpoint's own configuration class has a type that nothing here lists.
+        is_its_own = row and row.verdict == census.WORKS and not row.model_type
+        in_census = is_newest and (is_its_own or census.rows_of_type(model_type))
+        if model_type not in caches.KNOWN and not in_census:
             return f"The caches of the model type {model_type!r} are not known here."
-        for name in map(str, self.config.listed("architectures")):
-            if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
-                return f"The architecture {name!r} is not known to generate text."
-            if name not in _architectures():
-                return f"vLLM has no class of its own for the architecture {name!r}."
+        if (name := self._architecture) and not row:
+            return f"The architecture {name!r} is none of vLLM's that generate text."
+        if row and row.verdict == census.UNTRIED:
+            return f"No test has been able to build the architecture {name!r}."
+        if not self.layers:
+            return "Its config.json does not say how many layers it has."
         return None
+
+    @property
+    def _architecture(self) -> str:
+        return next(map(str, self.config.listed("architectures")), "")
+
+    @property
+    def _row(self) -> census.Row | None:
+        return census.rows().get(self._architecture)
+
+    @cached_property
+    def _tried(self) -> list[census.Row]:
+        """The rows that speak for its language model."""
+        row, model_type = self._row, self.config.model_type
+        if row and row.verdict == census.WORKS and row.model_type in (model_type, ""):
+            return [row]
+        return census.rows_of_type(model_type)
+
+    def has_limit(self, limit: str) -> bool:
+        """Whether the census found that limit whenever it tried such a model."""
+        return bool(self._tried) and all(limit in row.limits for row in self._tried)
+
+    @cached_property
+    def is_sized(self) -> bool:
+        """Whether the sizes of its caches follow from its `config.json`."""
+        return not self.has_limit(census.UNSIZED)
 
     def caches(self, layer: int) -> list[Cache]:
         """Those of a layer that grow with each token."""
@@ -57,26 +91,18 @@ class Model:
         return rule(self.config, layer) if self.layers[layer] == ATTENTION else []
 
     @cached_property
-    def first_with_shared_kv(self) -> int:
-        """From this layer on, some layers reuse others' KV, so all need one stage."""
-        count = len(self.layers)
-        if not self.config.get("num_kv_shared_layers"):
-            return count
-        own = max(count - self.config.number("num_kv_shared_layers"), 0)
-        kinds = [*map(str, self.config.listed("layer_types"))]
-        # Each reuses the KV of the last layer of its own kind that has any.
-        last = {kind: i for i, kind in enumerate(kinds[:own])}
-        return min((last[kind] for kind in kinds[own:] if kind in last), default=own)
+    def ties(self) -> list[Tie]:
+        return ties_of(self.config, len(self.layers))
 
     def may_end_a_stage(self, layers: int) -> bool:
         """Whether a stage can end after so many of the model's layers."""
-        return layers <= self.first_with_shared_kv or layers == len(self.layers)
+        return not any(tie.is_cut_by(layers) for tie in self.ties)
 
     @property
     def without_stages(self) -> str | None:
         """Its architecture, if vLLM cannot run that with pipeline stages."""
-        names = map(str, self.config.listed("architectures")[:1])
-        return next((n for n in names if _architectures().get(n) is False), None)
+        row = self._row
+        return row.architecture if row and row.verdict == census.NO_STAGES else None
 
     @property
     def split_over_ranks(self) -> dict[str, int]:
@@ -118,25 +144,26 @@ class Model:
         return self.config.number("intermediate_size") if is_split else 0
 
 
-@cache
-def _architectures() -> dict[str, bool]:
-    """Those of the newest vLLM, and whether each supports pipeline stages."""
-    rows = map(str.split, ARCHITECTURES.read_text().splitlines())
-    return {name: support == "stages" for name, support in rows}
-
-
 def read_model(name: str) -> Model:
     """The model in a folder or a `config.json`, or with a name on the hub."""
-    config = read_config(name)
+    return model_of(read_config(name))
+
+
+def model_of(config: Config) -> Model:
     kinds = _listed_layers(config)
     keys = "num_hidden_layers", "n_layer", "num_layers", "decoder_layers"
-    if config.model_type not in caches.KNOWN and not any(map(config.get, keys)):
+    is_known = config.model_type in caches.KNOWN or census.rows_of_type(
+        config.model_type
+    )
+    if not is_known and not any(map(config.get, keys)):
         return Model(config, kinds)
     count = config.number(*keys, default=len(kinds))
     if count > MAX_LAYERS:
         raise config.fault(f"it has more than {MAX_LAYERS:,} layers")
     if config.model_type in _ONLY_STATE:
         kinds = [STATE] * count
+    elif config.model_type in _MLP_APART:
+        kinds = [ATTENTION, NOTHING] * count
     elif indices := config.listed("attn_layer_indices"):
         kinds = [ATTENTION if i in indices else STATE for i in range(count)]
     elif numbers := config.part("linear_attn_config").listed("kda_layers"):

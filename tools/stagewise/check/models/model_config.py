@@ -72,10 +72,16 @@ def read_config(name: str) -> Config:
     if (fields := json_object(text)) is None:
         cause = f"its config.json is not a JSON object: {json_fault(text)}"
         raise Config(name, {}).fault(cause)
-    config = Config(name, fields)
+    return language_model(name, fields)
+
+
+def language_model(name: str, fields: dict[str, Any]) -> Config:
+    """Its fields, and those of the whole model that bear on its stages."""
+    config = whole = Config(name, fields)
     for key in ("thinker_config", "text_config", "llm_config", "language_config"):
         config = config.part(key) if config.part(key).fields else config
-    outer = {"architectures": fields.get("architectures")}
+    vision = whole.part("thinker_config").over(whole).get("vision_config")
+    outer = {"architectures": fields.get("architectures"), "vision_config": vision}
     return Config(name, _DEFAULTS.get(config.model_type, {}) | config.fields | outer)
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stagewise.check.models import census
+from stagewise.check.models.caches import kv_heads
 from stagewise.check.models.model import STATE, Model
 from stagewise.errors import StagewiseError
 from stagewise.series import overlay_folder
@@ -94,8 +96,12 @@ def plan_pair(
     def engine(module: str, function: str) -> Any:
         return engine_function(home, is_old, module, function)
 
-    caches = [model.caches(layer) for layer in range(len(model.layers))]
-    counts = sorted({cache.heads for layer in caches for cache in layer} or {1})
+    caches = [
+        model.caches(layer) if model.is_sized else []
+        for layer in range(len(model.layers))
+    ]
+    heads = {cache.heads for layer in caches for cache in layer}
+    counts = sorted(heads or {1 if model.is_sized else kv_heads(model.config)})
     for tp in (prefill.tp, decode.tp):
         sizes = [each for each in model.split_over_ranks.items() if each[1] % tp]
         sizes += [("its KV heads", n) for n in counts if max(tp, n) % min(tp, n)]
@@ -104,6 +110,8 @@ def plan_pair(
             raise ValueError(
                 f"TP {tp} cannot split {size} ({name}). Choose a TP that divides it."
             )
+    if prefill.tp != decode.tp and model.has_limit(census.ONE_TP):
+        raise ValueError("Its caches depend on the TP size. Use one on both sides.")
     for side in (prefill, decode):
         _check_stages(model, side)
         if model.split_over_workers % (side.tp * side.pp):
@@ -160,20 +168,35 @@ def advise_block_size(
 def _check_stages(model: Model, layout: Layout) -> None:
     if layout.pp > 1 and (name := model.without_stages):
         raise ValueError(f"vLLM cannot run {name} with pipeline stages. Use PP 1.")
-    count, first = len(model.layers), model.first_with_shared_kv
-    if all(model.may_end_a_stage(stage.stop) for stage in layout.stages(count)):
+    count = len(model.layers)
+    ends = [stage.stop for stage in layout.stages(count)]
+    if not (cut := [tie for tie in model.ties if any(map(tie.is_cut_by, ends))]):
         return
-    cure = f"Use at most PP {first + 1}."
-    if layout.pp - 1 <= first:
-        counts = [*map(len, Layout(1, layout.pp - 1).stages(first)), count - first]
-        partition = ",".join(map(str, counts))
+    free = [end for end in range(1, count) if model.may_end_a_stage(end)]
+    cure = f"Use at most PP {len(free) + 1}."
+    if layout.pp - 1 <= len(free):
+        partition = ",".join(map(str, _most_even(free, count, layout.pp)))
         cure = (
             f"Set VLLM_PP_LAYER_PARTITION={partition}, which is the layout "
             f"{layout.tp}x{layout.pp}:{partition}."
         )
+    first, last, what = cut[0]
     raise ValueError(
-        f"Layers {first} to {count - 1} share KV, so they must lie on one stage. {cure}"
+        f"Layers {first} to {last} {what}, so they must lie on one stage. {cure}"
     )
+
+
+def _most_even(free: list[int], count: int, pp: int) -> list[int]:
+    """The layers of each stage, where stages can end only after the `free` counts."""
+    ends: list[int] = []
+    for left in range(pp, 1, -1):
+        start = ends[-1] if ends else 0
+        later = [end for end in free if end > start]
+        choices = later[: len(later) - (left - 2)]
+        # What cannot be parted at the end is one stage's, so the others share the rest.
+        share = min((count - start) / left, (later[-1] - start) / (left - 1))
+        ends.append(min(choices, key=lambda end: abs(end - start - share)))
+    return [b - a for a, b in itertools.pairwise([0, *ends, count])]
 
 
 def _check_on_0_35(model: Model, prefill: Layout, decode: Layout) -> None:
