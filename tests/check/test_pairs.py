@@ -224,7 +224,8 @@ def test_the_layout_that_mamba_state_needs(check, config, version, is_needed):
 @pytest.mark.parametrize(
     ("config", "prefill", "decode", "size"),
     [
-        (LLAMA, "2x2", "1x4", 64),
+        (LLAMA, "2x2", "1x4", None),
+        (LLAMA, "4x1", "1x4", 128),
         (LLAMA, "8x1", "2x2", 128),
         (LLAMA, "2x2", "2x4", None),
         # Each rank has one whole head, or the whole latent.

@@ -12,12 +12,12 @@ import pytest
 from stagewise.check.models import caches
 from stagewise.check.models.dtypes import DTYPES, ITEM_BYTES
 from stagewise.check.models.model import read_model
-from stagewise.check.models.pair import Layout, plan_pair
+from stagewise.check.models.pair import DEFAULT_BLOCK_SIZE, Layout, plan_pair
 from testbed.families.needs import NEEDED
 from testbed.families.shapes import FAMILIES, Family
 from testbed.setup import sandbox
 from testbed.setup.cache import CHECKOUT
-from vllm.config.cache import CacheDType
+from vllm.config.cache import CacheConfig, CacheDType
 
 _SMALL = {"num_hidden_layers": 4}
 _MLA = _SMALL | {"n_routed_experts": 16}
@@ -77,6 +77,10 @@ def build():
 
 def test_every_dtype_of_vllm_is_accepted():
     assert set(DTYPES) == {*get_args(CacheDType), "float32"}
+
+
+def test_the_default_block_size():
+    assert DEFAULT_BLOCK_SIZE == CacheConfig.DEFAULT_BLOCK_SIZE
 
 
 def test_every_known_type_is_compared():

@@ -36,7 +36,7 @@ def test_each_patch_applies_and_passes_upstreams_ruff(stagewise, repository, tmp
         text = file.with_suffix(".md").read_text()
         for part in ("## Motivation", "## Modifications", "## Result", "AI assistance"):
             assert part in text
-        assert "None of this was run on a GPU" in text
+        assert "This change alone was not run on a GPU" in text
         assert ON_0_10 or own_tests(patch), f"{patch.name} brings no test"
 
         code = [change.path for change in patch.diffs if change.path.endswith(".py")]

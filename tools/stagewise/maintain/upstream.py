@@ -14,8 +14,8 @@ _CLOSING = """\
 In the stagewise project, `{test}` fails on vLLM {version}, and passes with its series \
 of patches.
 
-**None of this was run on a GPU or an RDMA card.** The tests ran on a CPU, over TCP, \
-with any call to CUDA faked. No model evaluation was run.
+**This change alone was not run on a GPU or an RDMA card.** Its tests ran on a CPU, \
+over TCP, with any call to CUDA faked. No model evaluation was run.
 
 **AI assistance:** a model, Claude, wrote this change, its tests and this text.
 

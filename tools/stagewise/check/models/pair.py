@@ -17,7 +17,7 @@ from stagewise.series import overlay_folder
 
 _KV_TRANSFER = "vllm/distributed/kv_transfer"
 # vLLM's default on a GPU.
-_BLOCK_SIZE = 16
+DEFAULT_BLOCK_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -160,9 +160,9 @@ def advise_block_size(
         heads = {max(cache.heads // side.tp, 1) for side in (prefill, decode)}
         if len(heads) > 1:
             head_bytes = cache.bytes_per_token(1, item_bytes) / cache.heads
-            pieces.append(round(_BLOCK_SIZE * math.gcd(*heads) * head_bytes))
+            pieces.append(round(DEFAULT_BLOCK_SIZE * math.gcd(*heads) * head_bytes))
     advise = engine_function(home, False, "layouts/piece_sizes", "block_size_advice")
-    return advise(_BLOCK_SIZE, min(pieces)) if pieces else None
+    return advise(DEFAULT_BLOCK_SIZE, min(pieces)) if pieces else None
 
 
 def _check_stages(model: Model, layout: Layout) -> None:
