@@ -96,7 +96,11 @@ def _cells(result: Result) -> list[str]:
     def cell(outcome: Outcome) -> str:
         if outcome.kind != "works":
             return "no hit" if outcome.kind == "missed" else "refused"
-        return outcome.message or "yes"
+        # A partition that is refused in one mode is refused in all.
+        messages = {each.message for each in result.values()}
+        return (
+            SOME_PARTITIONS if SOME_PARTITIONS in messages else outcome.message or "yes"
+        )
 
     store = cell(result["store"])
     if again := result.get("store with one TP"):
