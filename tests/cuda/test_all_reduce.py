@@ -21,12 +21,16 @@ def assert_right(engine):
     assert pairs.is_right(engine.complete(case.prompt), case)
 
 
-def test_the_probe_finds_a_link_that_the_driver_vouches_for(across, monkeypatch):
+def test_the_probe_finds_a_link_that_the_driver_vouches_for(
+    across, monkeypatch, tmp_path
+):
     """On Ray, with a stage on each host. The second host's link loses what is sent."""
     for name, value in cuda.environment(os.environ).items():
         monkeypatch.setenv(name, value)
     for name in sandbox.ON_A_CPU:
         monkeypatch.delenv(name)
+    # The shared cache may hold an earlier run's result, and then nothing is probed.
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     engine = across(
         "2x2",
         gpus=2,
