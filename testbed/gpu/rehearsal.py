@@ -13,7 +13,7 @@ from testbed.setup.cache import CHECKOUT, cached
 _REQUIREMENTS = CHECKOUT / "requirements/gpu-machine.txt"
 _ARGS = (
     # The other trials need kernels for which the fake has no stand-in.
-    *("--only", "pull", "push", "store", "float32-tcp"),
+    *("--only", "pull", "push", "mtp", "store", "float32-tcp"),
     *("--lengths", "33", "130", "--seconds", "3000"),
     *("--output", str(CHECKOUT / "dist/gpu-rehearsal")),
     *(f"--engine-arg={arg}" for arg in ("--enforce-eager", *cuda.ENGINE_ARGS)),
