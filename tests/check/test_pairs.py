@@ -97,7 +97,7 @@ def test_the_drawing(check):
     status, output = check(LLAMA, "2x2", "1x3", text=True)
     rows = [" ".join(line.split()) for line in output.splitlines()]
     assert status == 0 and f"decode {'0' * 27}{'1' * 27}{'2' * 26}" in rows
-    assert rows[-7:-2] == [
+    assert rows[-6:-1] == [
         f"0 0 0-26 {27 * LAYER:,}",
         f"1 0 27-39 {13 * LAYER:,}",
         f"1 1 40-53 {14 * LAYER:,}",

@@ -85,6 +85,11 @@ class Counts:
         return Check("transfer", PASS, said)
 
 
+def is_idle(metrics: dict[str, float]) -> bool:
+    """For a moment after a reply, an engine may still show its request as running."""
+    return not metrics.get(_RUNNING)
+
+
 class Watch:
     """Tells what an engine has counted since this was made."""
 
@@ -96,14 +101,14 @@ class Watch:
             time.sleep(0.1)
             earlier, self.before = self.before, server.metrics()
             is_counted = self.before.get(_FINISHED) == earlier.get(_FINISHED)
-            if is_counted and not self.before.get(_RUNNING):
+            if is_counted and is_idle(self.before):
                 break
 
     def saw_other_traffic(self, now: dict[str, float]) -> bool:
         """Whether, by these later metrics, it has served anyone else."""
         finished = now.get(_FINISHED, 0) - self.before.get(_FINISHED, 0)
         ours = self._server.completions - self._asked
-        return bool(self.before.get(_RUNNING) or now.get(_RUNNING) or finished > ours)
+        return not (is_idle(self.before) and is_idle(now)) or finished > ours
 
     def judge_received(self, name: str, who: str, least: int, if_less: str) -> Check:
         """Whether it has skipped that many tokens, as another engine's KV came."""
@@ -117,7 +122,7 @@ class Watch:
             except StagewiseError as error:
                 return Check(name, UNKNOWN, f"Cannot read the count: {error}")
             received = now.get(_RECEIVED, 0) - self.before[_RECEIVED]
-            if received >= least or time.monotonic() > deadline:
+            if (received >= least and is_idle(now)) or time.monotonic() > deadline:
                 break
             time.sleep(0.1)
         if received < least:

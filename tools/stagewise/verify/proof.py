@@ -10,7 +10,15 @@ from typing import Any
 
 from stagewise.errors import StagewiseError
 from stagewise.verify.answers import Answer, distance
-from stagewise.verify.checks import FAIL, PASS, UNKNOWN, Check, Watch, unanswered
+from stagewise.verify.checks import (
+    FAIL,
+    PASS,
+    UNKNOWN,
+    Check,
+    Watch,
+    is_idle,
+    unanswered,
+)
 from stagewise.verify.endpoint import Refused
 from stagewise.verify.noise import Judge, Sample, measure_noise
 from stagewise.verify.plan import Plan
@@ -165,7 +173,9 @@ def _judge_release(prefill: Server, watch: Watch, held: float) -> Check:
     while True:
         try:
             _nudge(prefill)
-            now = prefill.metrics()
+            if not is_idle(now := prefill.metrics()):
+                time.sleep(0.25)
+                now = prefill.metrics()
         except StagewiseError as error:
             return Check("release", UNKNOWN, f"Cannot watch the blocks: {error}")
         is_free = now.get(_USAGE, 1) <= before[_USAGE]
