@@ -23,14 +23,8 @@ def measure(family, tp, dtype):
     from vllm.v1.kv_cache_interface import MambaSpec
 
     args = model.engine_args(family) | {"max_model_len": 2048}
-    config = EngineArgs(str(family.folder), **args).create_model_config()
-    answer = {
-        "config": json.loads(config.hf_text_config.to_json_string(use_diff=False))
-    }
-    if vision := getattr(config.hf_config, "vision_config", None):
-        key = "deepstack_visual_indexes"
-        answer["config"]["vision_config"] = {key: getattr(vision, key, None)}
-    answer["config"]["architectures"] = [family.architecture]
+    whole = EngineArgs(str(family.folder), **args).create_model_config().hf_text_config
+    answer = {"config": json.loads(whole.to_json_string(use_diff=False))}
     args |= {"tensor_parallel_size": tp, "kv_cache_dtype": dtype}
     try:
         specs = model.specs_of(EngineArgs(str(family.folder), **args))

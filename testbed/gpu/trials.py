@@ -6,7 +6,7 @@ import itertools
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -123,29 +123,34 @@ def _describe(engine: Engine) -> str:
     return f"{engine.name} ({', '.join(facts)})"
 
 
-def _transfers(judge: Judge, engines: list[Engine]) -> Iterator[tuple[str, float]]:
+def _exchange(
+    judge: Judge, producer: Engine, consumer: Engine, both: Callable[..., dict]
+) -> tuple[int, float]:
+    """The tokens received and the error, if `both` sends each prompt's legs."""
     # The consumer may compute each prompt's last token itself.
     tokens = 2 * sum(len(prompt) - 1 for prompt in judge.prompts)
+    with pairs.receiving(consumer, tokens):
+        error = judge.worst(lambda prompt: both(prompt, **pairs.fresh()))
+    pairs.assert_released(producer)
+    return tokens, error
+
+
+def _transfers(judge: Judge, engines: list[Engine]) -> Iterator[tuple[str, float]]:
     for producer, consumer in itertools.permutations(engines, 2):
         both = functools.partial(pairs.disaggregate, producer, consumer)
-        with pairs.receiving(consumer, tokens):
-            error = judge.worst(lambda prompt, both=both: both(prompt, **pairs.fresh()))
-        pairs.assert_released(producer)
+        tokens, error = _exchange(judge, producer, consumer, both)
         yield f"{producer.name} to {consumer.name}, {tokens} tokens received", error
 
 
 def _streams(judge: Judge, engines: list[Engine]) -> Iterator[tuple[str, float]]:
     """Each engine pushes to the next while it still computes."""
-    tokens = 2 * sum(len(prompt) - 1 for prompt in judge.prompts)
     for producer, consumer in zip(engines, [*engines[1:], engines[0]]):
         name, first = uuid.uuid4().hex, judge.prompts[0]
         params = pairs.prefill(producer, first, name)
         consumer.complete(first, params, request_id=name)
         where = producer, consumer, pairs.address(params)
         both = functools.partial(pairs.at_once, *where, lead=_LEAD_SECONDS)
-        with pairs.receiving(consumer, tokens):
-            error = judge.worst(lambda prompt, both=both: both(prompt, **pairs.fresh()))
-        pairs.assert_released(producer)
+        _, error = _exchange(judge, producer, consumer, both)
         writes = producer.counter("nixl_early_writes")
         yield (
             f"{producer.name} streams to {consumer.name}, {writes:.0f} early writes",

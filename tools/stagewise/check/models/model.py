@@ -46,12 +46,9 @@ class Model:
         """
         if not (model_type := self.config.model_type):
             return "Its config.json names no model_type."
-        row = self._row
-        # A checkpoint's own configuration class has a type that nothing here lists.
-        is_its_own = row and row.verdict == census.WORKS and not row.model_type
-        in_census = is_newest and (is_its_own or census.rows_of_type(model_type))
-        if model_type not in caches.KNOWN and not in_census:
+        if model_type not in caches.KNOWN and not (is_newest and self._tried):
             return f"The caches of the model type {model_type!r} are not known here."
+        row = self._row
         if (name := self._architecture) and not row:
             return f"The architecture {name!r} is none of vLLM's that generate text."
         if row and row.verdict == census.UNTRIED:
@@ -72,6 +69,7 @@ class Model:
     def _tried(self) -> list[census.Row]:
         """The rows that speak for its language model."""
         row, model_type = self._row, self.config.model_type
+        # A checkpoint's own configuration class has a type that no row names.
         if row and row.verdict == census.WORKS and row.model_type in (model_type, ""):
             return [row]
         return census.rows_of_type(model_type)
