@@ -18,8 +18,16 @@ PREFILL = {"do_remote_decode": True}
 
 
 def memory(engine):
-    caches = [cache for worker in engine.workers for cache in worker.caches.values()]
-    return torch.cat([cache.flatten().view(torch.uint8) for cache in caches])
+    """A copy of each worker's KV cache."""
+    return [
+        torch.cat([cache.flatten().view(torch.uint8) for cache in w.caches.values()])
+        for w in engine.workers
+    ]
+
+
+def changed(engine, before):
+    """For each worker, whether something has been written to it since `before`."""
+    return [not torch.equal(*each) for each in zip(memory(engine), before)]
 
 
 def nixl(engine):
@@ -28,14 +36,13 @@ def nixl(engine):
 
 def register(engines, prompt, name):
     """Queue a decode leg, and wait until each producer worker with KV knows of it."""
-    before = [len(each._sender.waiting) for each in nixl(engines.producer)]
     reply = engines.decode_early(prompt, name)
+    workers = [each for each in nixl(engines.producer) if each.num_regions]
 
-    def is_heard():
-        now = zip(nixl(engines.producer), before)
-        return all(len(w._sender.waiting) > n or not w.num_regions for w, n in now)
+    def has_heard(worker):
+        return any(leg["request_id"] == reply.id for leg in worker._sender.waiting)
 
-    run_until(is_heard, engines.consumer)
+    run_until(lambda: all(map(has_heard, workers)), engines.consumer)
     return reply
 
 
@@ -47,15 +54,18 @@ def compute(engines, prefill, tokens):
 
 
 def stream(engines, prompt, tokens=3 * CHUNK):
-    """Both legs, with the prefill stopped half-way and some of its KV sent."""
+    """Both legs, with the prefill stopped half-way and KV sent to each decode worker.
+
+    Each stage writes from its own thread, so one's write says nothing of another's.
+    """
     reply = register(engines, prompt, name := uuid.uuid4().hex)
     before = memory(engines.consumer)
     prefill = engines.producer.submit(prompt, PREFILL, 1, name)
     compute(engines, prefill, tokens)
     run_until(
-        lambda: not torch.equal(memory(engines.consumer), before),
+        lambda: all(changed(engines.consumer, before)),
         engines.consumer,
-        otherwise="nothing was written early",
+        otherwise="a worker got no early write",
     )
     return prefill, reply
 
@@ -158,7 +168,7 @@ def test_when_all_goes_at_the_end(pair, p, d):
     before = memory(engines.consumer)
     compute(engines, engines.producer.submit(prompt, PREFILL, 1, "name"), 3 * CHUNK)
     Pair(engines.consumer, engines.consumer).run_for_seconds(0.3)
-    assert torch.equal(memory(engines.consumer), before)
+    assert not any(changed(engines.consumer, before))
     engines.assert_transferred(reply)
 
 
@@ -170,7 +180,7 @@ def test_a_leg_of_another_prompt_gets_no_early_write(pair):
     other = engines.producer.submit(new_prompt(LENGTH), PREFILL, 1, "name")
     compute(engines, other, 3 * CHUNK)
     Pair(engines.consumer, engines.consumer).run_for_seconds(0.3)
-    assert torch.equal(memory(engines.consumer), before)
+    assert not any(changed(engines.consumer, before))
     engines.assert_computed(reply)
 
 
