@@ -60,6 +60,17 @@ def test_other_layouts_hit(start, kind):
         assert start(layout, MODELS[kind]).serve(prompt) == WHOLE, layout
 
 
+@pytest.mark.parametrize("beyond", [0, 1, 2])
+def test_a_window_near_the_end_of_a_chunk(start, beyond):
+    """One token of a window is the new one, which no chunk holds."""
+    model = Model("SFSF", window=2 * CHUNK + beyond)
+    writer, reader = start("1x1", model), start("2x2", model)
+    for length in (LENGTH, WHOLE + 1, WHOLE):
+        assert writer.serve(prompt := new_prompt(length)) == 0
+        loaded = reader.serve(prompt)
+        assert loaded == min(WHOLE, length - 1), "a stored window was missed"
+
+
 @pytest.mark.parametrize(("kind", "heads"), [("replicated", 2), ("mla", 1)])
 def test_what_ranks_share_is_written_once(start, folder, kind, heads):
     engine = start("4x2", MODELS[kind])
