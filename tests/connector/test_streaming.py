@@ -65,7 +65,7 @@ def stream(engines, prompt, tokens=3 * CHUNK):
     run_until(
         lambda: all(changed(engines.consumer, before)),
         engines.consumer,
-        otherwise="a worker got no early write",
+        otherwise="nothing was written early to some decode worker",
     )
     return prefill, reply
 
